@@ -1,0 +1,38 @@
+"""Hierarchical, differentially private federated reinforcement learning for networks of devices."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from hfmarl.errors import DivergedError, HfmarlError, UserError
+
+if TYPE_CHECKING:
+    from hfmarl.runs.policy import load_policy
+    from hfmarl.simulation.api import check, resume, simulate
+    from hfmarl.worlds.parallel_env import make_env
+
+__version__ = "0.1.0"
+__all__ = [
+    "DivergedError",
+    "HfmarlError",
+    "UserError",
+    "check",
+    "load_policy",
+    "make_env",
+    "resume",
+    "simulate",
+]
+
+# Loaded on first use, so that `import hfmarl` does not pay for torch.
+_HOMES = {
+    "check": "hfmarl.simulation.api",
+    "load_policy": "hfmarl.runs.policy",
+    "make_env": "hfmarl.worlds.parallel_env",
+    "resume": "hfmarl.simulation.api",
+    "simulate": "hfmarl.simulation.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hfmarl' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

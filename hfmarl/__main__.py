@@ -1,0 +1,3 @@
+from hfmarl.cli.main import app
+
+app(prog_name="hfmarl")

@@ -1,0 +1,1 @@
+"""Masks, ACRs and domain factors."""

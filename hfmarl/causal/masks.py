@@ -1,0 +1,138 @@
+"""Finds which variable drives which, by linear conditional independence on pooled evidence.
+
+An edge is dropped only when it is both insignificant and confidently small. Noise widens the
+confidence bounds, so it can leave edges in but cannot pass for evidence against one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hfmarl.causal.evidence import Evidence
+from hfmarl.causal.statistics import Columns
+
+Masks = dict[str, tuple[str, ...]]
+"""The parents of each next variable and of the reward."""
+
+ACTION, REWARD, SITE, NEIGHBOUR = "action", "reward", "site", "neighbour."
+
+# In standard errors. Hundreds of coefficients are tested, hence the high bar for significance.
+SIGNIFICANT = 5.0
+CONFIDENT = 3.0
+# Effects below these, in standard deviations of the effect for one of the cause, count as none.
+NEGLIGIBLE_EFFECT = 0.06
+NEGLIGIBLE_SHIFT = 0.15
+# A reward may be mostly chance, so its causes are measured against the part that can be explained.
+NEGLIGIBLE_SHARE_OF_REWARD = 0.15
+NEGLIGIBLE_MOVING = 0.05
+NEGLIGIBLE_VARIANCE = 0.01
+ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Discovery:
+    masks: Masks
+    coefficients: Tensor
+    """[cause, effect] of the linear transition model, zero where there is no edge."""
+    cause_means: Tensor
+    residual_variance: Tensor
+
+
+def discover(sites: Sequence[Evidence], variables: Sequence[str], columns: Columns) -> Discovery:
+    pool = Evidence.pooled(sites)
+    causes = columns.causes
+    constant = _constant_variables(pool, sites, columns)
+    # Index of each cause's variable; all of a slot's action columns share the last index.
+    kind = torch.arange(columns.per_slot).clamp(max=columns.variables).repeat(columns.slots)
+    never_filled = pool.covariance.diagonal()[:causes] == 0
+    in_play = ~torch.cat([constant, torch.tensor([False])])[kind] & ~never_filled
+    fit = _regress(pool, in_play.nonzero()[:, 0], causes)
+
+    negligible = torch.full((columns.variables + 1,), NEGLIGIBLE_EFFECT, dtype=torch.float64)
+    negligible[-1] = min(NEGLIGIBLE_EFFECT, NEGLIGIBLE_SHARE_OF_REWARD * float(fit.explained[-1].sqrt()))
+    present = ~_is_nothing(fit.effects, fit.errors, negligible) & in_play[:, None]
+    present[:, :-1] &= ~constant
+
+    names = [*variables, ACTION]
+    group = kind + (torch.arange(causes) >= columns.per_slot) * len(names)
+    names += [NEIGHBOUR + name for name in names]
+    edges = torch.zeros(len(names), present.shape[1]).index_add_(0, group, present.float()) > 0
+    to_units = fit.spread[causes:] / fit.spread[:causes, None]
+    coefficients = fit.effects * to_units * edges[group]
+    residual = fit.unexplained * fit.spread[causes:].square()
+    shifts = _shifting_effects(pool, sites, coefficients, fit.errors * to_units * edges[group], residual)
+    shifts[:-1] &= ~constant
+
+    parents = torch.cat([edges, shifts[None]]).T.tolist()
+    masks = {
+        effect: tuple(name for name, is_parent in zip([*names, SITE], row, strict=True) if is_parent)
+        for effect, row in zip([*variables, REWARD], parents, strict=True)
+    }
+    return Discovery(masks, coefficients, pool.mean[:causes], residual)
+
+
+def _is_nothing(estimate: Tensor, error: Tensor, negligible: Tensor | float) -> Tensor:
+    size, error = estimate.abs(), error + ROUNDING
+    return (size < SIGNIFICANT * error) & (size + CONFIDENT * error < negligible)
+
+
+def _constant_variables(pool: Evidence, sites: Sequence[Evidence], columns: Columns) -> Tensor:
+    """Variables that stay the same within an episode, between episodes and between sites."""
+    own = slice(columns.variables)
+    variance, variance_noise = pool.covariance.diagonal()[own], pool.covariance_noise.diagonal()[own]
+    constant = _is_nothing(pool.moved, pool.moved_noise.sqrt(), NEGLIGIBLE_MOVING)
+    constant &= _is_nothing(variance, variance_noise.sqrt(), NEGLIGIBLE_VARIANCE)
+    for site in sites:
+        constant &= _is_nothing((site.mean - pool.mean)[own], site.mean_noise[own].sqrt(), NEGLIGIBLE_SHIFT)
+    return constant
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """A regression of all effects on all causes, in standard deviations."""
+
+    spread: Tensor
+    effects: Tensor
+    errors: Tensor
+    explained: Tensor
+    unexplained: Tensor
+
+
+def _regress(pool: Evidence, used: Tensor, causes: int) -> _Fit:
+    floor = CONFIDENT * pool.covariance_noise.diagonal().sqrt() + ROUNDING**2
+    spread = torch.maximum(pool.covariance.diagonal(), floor).sqrt()
+    scales = spread[:, None] * spread
+    correlation, noise = (pool.covariance / scales)[used], (pool.covariance_noise / scales.square())[used]
+    eigenvalues, eigenvectors = torch.linalg.eigh(correlation[:, used])
+    inverse = eigenvectors / eigenvalues.clamp(min=ROUNDING) @ eigenvectors.T
+    effects = inverse @ correlation[:, causes:]
+    explained = (effects * correlation[:, causes:]).sum(0).clamp(0, 1)
+    # First-order error: sampling, noise in the cause-effect moments, and noise in the cause-cause ones.
+    variance = inverse.diagonal()[:, None] * (1 - explained) / pool.transitions
+    variance += inverse.square() @ (noise[:, causes:] + noise[:, used] @ effects.square())
+
+    def for_all_causes(values: Tensor) -> Tensor:
+        return values.new_zeros(causes, values.shape[1]).index_copy_(0, used, values)
+
+    beyond_chance = (explained - variance.sum(0)).clamp(min=0)
+    return _Fit(spread, for_all_causes(effects), for_all_causes(variance.sqrt()), beyond_chance, 1 - beyond_chance)
+
+
+def _shifting_effects(
+    pool: Evidence, sites: Sequence[Evidence], coefficients: Tensor, errors: Tensor, residual: Tensor
+) -> Tensor:
+    """Effects whose level may differ between sites by more than their causes explain."""
+    causes = len(coefficients)
+    spread = pool.covariance.diagonal()[causes:].clamp(min=0).sqrt()
+    shifts = torch.zeros(len(residual), dtype=torch.bool)
+    if len(sites) == 1:
+        return shifts
+    for site in sites:
+        gap = site.mean - pool.mean
+        shift = gap[causes:] - gap[:causes] @ coefficients
+        variance = site.mean_noise[causes:] + site.mean_noise[:causes] @ coefficients.square()
+        variance += gap[:causes].square() @ errors.square() + residual / site.transitions
+        shifts |= shift.abs() + CONFIDENT * variance.sqrt() > NEGLIGIBLE_SHIFT * spread + ROUNDING
+    return shifts

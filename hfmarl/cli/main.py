@@ -1,0 +1,109 @@
+"""The commands. Each imports its work when it runs, so that help and mistakes answer at once."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import hfmarl
+from hfmarl.cli import output
+from hfmarl.runs.wording import privacy_sentence
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Scenario = Annotated[str, typer.Argument(help="A built-in scenario (wireless) or a TOML settings file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as privacy.epsilon=2. Repeatable."),
+]
+Seed = Annotated[int | None, typer.Option(help="The run's seed, in place of the one in the settings.")]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. Default: one under runs/.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"hfmarl {hfmarl.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Private, hierarchical federated reinforcement learning for networks of devices."""
+
+
+@app.command()
+def simulate(
+    scenario: Scenario, overrides: Overrides = None, seed: Seed = None, out: Out = None, as_json: Json = False
+) -> None:
+    """Train at the source sites, then adapt at the target site."""
+    with output.plain_errors():
+        from hfmarl.runs.settings_file import load_settings
+
+        settings = load_settings(scenario, overrides or (), seed)
+        from hfmarl.simulation import api
+
+        run = api.new_run(settings, out)
+    with output.plain_errors(run):
+        with output.progress_bar() as progress:
+            api.start(settings, run, progress)
+        output.print_result(run, as_json=as_json)
+
+
+@app.command()
+def resume(run: Annotated[Path, typer.Argument(help="A run directory.")], as_json: Json = False) -> None:
+    """Go on with a run that was stopped."""
+    with output.plain_errors():
+        from hfmarl.runs.directory import Run
+
+    with output.plain_errors(Run(run)):
+        with output.progress_bar() as progress:
+            finished = hfmarl.resume(run, progress=progress)
+        output.print_result(finished, as_json=as_json)
+
+
+@app.command()
+def init(
+    scenario: Scenario,
+    overrides: Overrides = None,
+    seed: Seed = None,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write DIR/settings.toml instead.")] = None,
+) -> None:
+    """Print a commented settings file."""
+    with output.plain_errors():
+        from hfmarl.runs.settings_file import load_settings, to_toml
+
+        content = to_toml(load_settings(scenario, overrides or (), seed)).encode()
+        if out is None:
+            typer.echo(content, nl=False)
+            return
+        path = out / "settings.toml"
+        if path.exists():
+            raise hfmarl.UserError(f"{path} exists already. Choose another --out.")
+        out.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        typer.echo(f"Wrote {path}")
+
+
+@app.command()
+def check(
+    scenario: Scenario, overrides: Overrides = None, seed: Seed = None, out: Out = None, as_json: Json = False
+) -> None:
+    """Validate the settings and the world, without training."""
+    with output.plain_errors():
+        plan = hfmarl.check(scenario, overrides or (), seed=seed, out=out)
+    if as_json:
+        output.print_json(plan)
+        return
+    followers = plan["privacy"]["followers_per_site"]
+    output.print_facts(
+        {
+            "Settings": "Valid, and the world plays an episode at every site.",
+            "Sites": f"{len(plan['sources'])} to train and 1 to adapt, with {followers:,} followers each.",
+            "Training": f"{plan['rounds']:,} rounds, {plan['episodes_per_site']:,} episodes per site.",
+            "Memory": f"About {plan['memory_bytes'] / 1e9:.1f} GB.",
+            "Privacy": privacy_sentence(plan["privacy"]),
+        }
+    )

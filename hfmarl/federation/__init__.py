@@ -1,0 +1,1 @@
+"""Followers and heads as state machines: no sockets, files or wall clock."""

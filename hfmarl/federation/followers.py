@@ -1,0 +1,132 @@
+"""Followers in training, over a leading follower axis. A device that hosts one agent is a batch of one."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import torch
+from torch import Tensor
+
+from hfmarl.federation.acting import full_context
+from hfmarl.federation.explorers import Plant
+from hfmarl.federation.gradients import Experience, Models, batched_clipped_sum
+from hfmarl.federation.messages import Parcel
+from hfmarl.federation.schema import Schema
+from hfmarl.learning.losses import Objective, blend_rewards, td_targets
+from hfmarl.learning.optimiser import SegmentAdam, entropy_share, step_share
+from hfmarl.learning.settings import TrainSettings
+from hfmarl.privacy.ledger import Ledger
+from hfmarl.privacy.mechanism import NoiseSource
+from hfmarl.privacy.settings import PrivacySettings
+from hfmarl.worlds.contract import Layout
+from hfmarl.worlds.rollout import Record
+
+
+def _engine(name: str) -> Callable[..., Tensor]:
+    if name == "batched":
+        return batched_clipped_sum
+    # Opacus takes seconds to import.
+    from hfmarl.federation.opacus_gradients import opacus_clipped_sum
+
+    return opacus_clipped_sum
+
+
+class Followers:
+    """Every tensor kept here is public or already noised, so no episode can reach a later one through it."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        layout: Layout,
+        *,
+        roles: Tensor,
+        weights: Tensor,
+        factors: Tensor,
+        plant: Plant,
+        ledger: Ledger,
+        train: TrainSettings,
+        privacy: PrivacySettings,
+    ) -> None:
+        self.schema, self._plant, self._ledger, self._train, self._clip = (
+            schema,
+            plant,
+            ledger,
+            train,
+            privacy.clip,
+        )
+        self._clipped_sum = _engine(privacy.engine)
+        self._context = full_context(layout.context[roles], factors)
+        self._action_mask = layout.action_mask[roles]
+        self.weights = weights.expand(len(roles), -1).clone()
+        self.versions = torch.zeros(len(roles), dtype=torch.long)
+        self._optimiser = SegmentAdam.fresh(len(roles), [segment.size for segment in schema.segments])
+        self._step_sizes = torch.full((self.weights.shape[1],), train.critic_step, dtype=torch.float64)
+        self._step_sizes[: schema.actor.size] = train.actor_step
+        self._step_sizes = self._step_sizes.float()
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a checkpoint saves, and restores in place."""
+        moments = {name: getattr(self._optimiser, name) for name in ("momentum", "power", "steps")}
+        return {"weights": self.weights, "versions": self.versions, **moments}
+
+    def receive(self, download: Parcel) -> None:
+        download.require_sound(self.schema)
+        for segment in self.schema.segments:
+            if segment.name in download.segments:
+                self.weights[download.followers, segment.place] = download.segments[segment.name]
+        self.versions[download.followers] = download.versions
+
+    def update(self, slots: range, *, learning: Tensor, progress: float, noise: NoiseSource) -> Parcel:
+        """Play a batch of fresh slots, step on its noised gradient, and return the change.
+
+        Everyone acts; only those marked in `learning` [follower] step and upload. `progress` is the
+        public share of training that is done.
+        """
+        passes = self._train.passes
+        release = self._ledger.charge(slots, noise=noise, releases=passes)
+        clip, acting = release.clip(self._clip), self._models()
+
+        def study(record: Record) -> tuple[Tensor, Experience | None]:
+            experience, critic_pass = self._experience(acting, record, progress)
+            total = self._clipped_sum(acting, experience, clip, critic_pass)
+            return total, experience.remembering(acting) if passes > 1 else None
+
+        def step(total: Tensor) -> None:
+            direction = self._optimiser.direction(release.mean(total, self._clip), learning)
+            self.weights += step_share(progress) * self._step_sizes * direction
+
+        total, kept = torch.zeros_like(self.weights), []
+        for part, experience in self._plant.play(slots, partial(acting.actors.act, self._plant.link), study):
+            total += part
+            kept += [experience] if experience else []
+        step(total)
+        for _ in range(passes - 1):
+            models = self._models()
+            step(reduce(torch.add, (self._clipped_sum(models, experience, clip) for experience in kept)))
+
+        rows = learning.nonzero()[:, 0]
+        change = (self.weights - acting.weights)[rows]
+        segments = {segment.name: change[:, segment.place] for segment in self.schema.segments}
+        return Parcel(self.schema.digest, rows, self.versions[rows], segments)
+
+    def _models(self) -> Models:
+        return Models(self.schema, self.weights.clone(), self._context, self._action_mask)
+
+    def _experience(self, acting: Models, record: Record, progress: float) -> tuple[Experience, list[Tensor]]:
+        """Exchange states and values within κ hops. Also returns the critic's forward pass, for reuse."""
+        schema, train = self.schema, self._train
+        gather = partial(self._plant.link.gather, hops=schema.kappa)
+        steps, episodes = record.actions.shape[1:]
+        view = gather(acting.actors.compact(record.states)).flatten(1, 2).flatten(2)
+        critic_view = view if len(schema.critic_inputs) == view.shape[1] else view[:, schema.critic_inputs]
+        critic_pass = acting.critic.forward(critic_view)
+        values = critic_pass[-1].view(-1, steps + 1, episodes)
+
+        rewards = record.rewards / (schema.reward.high - schema.reward.low)
+        if train.own_reward < 1:
+            rewards = blend_rewards(gather(rewards), gather(torch.ones(len(rewards))), train.own_reward)
+        targets = td_targets(rewards, values, train.discount)
+        advantages = gather(targets - values[:, :-1]).sum(1)
+        objective = Objective(record.actions, advantages, targets, train.entropy * entropy_share(progress))
+
+        critic_pass = [activation[:, :, :-episodes] for activation in critic_pass]
+        return Experience(view[:, : schema.actor.direct.inputs, :-episodes], critic_pass[0], objective), critic_pass

@@ -1,0 +1,68 @@
+"""Sums of clipped per-episode gradients, for all followers at once."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from hfmarl.federation.acting import Actors
+from hfmarl.federation.schema import Schema
+from hfmarl.learning.losses import Objective
+from hfmarl.learning.network import Network
+from hfmarl.privacy.mechanism import clip_weights
+
+
+@dataclass(frozen=True)
+class Models:
+    """Each follower's actor and critic at one moment. Tensors lead with the follower axis."""
+
+    schema: Schema
+    weights: Tensor
+    context: Tensor
+    action_mask: Tensor
+
+    @cached_property
+    def actors(self) -> Actors:
+        return Actors(self.schema, self.weights, self.context, self.action_mask)
+
+    @cached_property
+    def critic(self) -> Network:
+        return Network(self.schema.critic, self.weights[:, self.schema.actor.size :], self.context)
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Whole episodes, ready to learn from. Inputs are [follower, feature, step · episode]."""
+
+    actor_inputs: Tensor
+    critic_inputs: Tensor
+    objective: Objective
+
+    def remembering(self, acting: Models) -> "Experience":
+        """A copy for later passes, which measure how far the policy has moved from the one that acted."""
+        logits = acting.actors.network.forward(self.actor_inputs)[-1].unflatten(2, self.objective.actions.shape[1:])
+        return replace(self, objective=replace(self.objective, acting_logits=logits))
+
+
+def batched_clipped_sum(
+    models: Models, experience: Experience, clip: float | None, critic_pass: list[Tensor] | None = None
+) -> Tensor:
+    """[follower, weight] the sum over episodes of each one's gradient, actor and critic clipped together.
+
+    `critic_pass` is the critic's forward pass on this experience, where the caller has it already.
+    """
+    objective, actor = experience.objective, models.actors.network
+    columns = objective.actions.shape[1:]
+    actor_pass = actor.forward(experience.actor_inputs)
+    critic_pass = critic_pass or models.critic.forward(experience.critic_inputs)
+    layers = [
+        *actor.episode_gradients(actor_pass, objective.logit_gradient(actor_pass[-1].unflatten(2, columns))),
+        *models.critic.episode_gradients(critic_pass, objective.value_gradient(critic_pass[-1].unflatten(2, columns))),
+    ]
+    norms = torch.stack([layer.squared_norms() for layer in layers]).sum(0).sqrt_()
+    if not norms.isfinite().all():
+        # Such episodes get weight zero, but zero times NaN is NaN.
+        layers = [layer.without_non_finite() for layer in layers]
+    weights = clip_weights(norms, clip)
+    return torch.cat([layer.weighted_sum(weights) for layer in layers], 1)

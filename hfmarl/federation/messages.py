@@ -1,0 +1,64 @@
+"""Everything that passes between followers and heads once the schema is frozen."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hfmarl.causal.factors import Estimate
+from hfmarl.causal.masks import Masks
+from hfmarl.errors import RefusedMessageError
+from hfmarl.federation.schema import Schema
+
+
+def payload_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def require_schema(digest: str, schema: Schema) -> None:
+    if digest != schema.digest:
+        raise RefusedMessageError(f"The message is for schema {digest[:12]}, but this run has {schema.digest[:12]}.")
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Segments of some followers: their changes on the way up, a head's weights on the way down."""
+
+    schema: str
+    followers: Tensor
+    """[follower] places among the receiver's own followers."""
+    versions: Tensor
+    """[follower] the head's version that each change started from, or that the weights have."""
+    segments: Mapping[str, Tensor]
+    """Each [follower, weight]."""
+
+    @property
+    def size(self) -> int:
+        return payload_bytes([self.versions, *self.segments.values()])
+
+    def require_sound(self, schema: Schema) -> None:
+        require_schema(self.schema, schema)
+        shapes = {segment.name: (len(self.followers), segment.size) for segment in schema.segments}
+        for name, values in self.segments.items():
+            if shapes.get(name) != values.shape or not values.isfinite().all():
+                raise RefusedMessageError(f"Segment {name!r} is unknown, has the wrong size or is not finite.")
+
+
+@dataclass(frozen=True)
+class PeerMessage:
+    """What a head sends each neighbouring head in a round."""
+
+    schema: str
+    masks: Masks
+    degree: int
+    mass: Tensor
+    """[role] the public episode count of the sender's followers in each role."""
+    segments: Mapping[str, Tensor]
+    factors: Mapping[str, Estimate]
+    """By site."""
+
+    @property
+    def size(self) -> int:
+        mask_bits = len(self.masks) * (2 * len(self.masks) + 1)
+        factors = [part for estimate in self.factors.values() for part in (estimate.mean, estimate.variance)]
+        return payload_bytes([self.mass, *self.segments.values(), *factors]) + -(-mask_bits // 8)

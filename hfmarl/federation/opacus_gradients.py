@@ -1,0 +1,89 @@
+"""The same sums as `gradients`, one follower at a time, with Opacus doing the per-episode work."""
+
+import math
+import warnings
+
+import torch
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
+from torch import Tensor, nn
+
+from hfmarl.federation.acting import mask_offset
+from hfmarl.federation.gradients import Experience, Models
+from hfmarl.learning.network import Architecture
+
+# Opacus's hooks on a first layer always set this off, because its inputs need no gradient.
+warnings.filterwarnings("ignore", message="Full backward hook is firing")
+
+
+class _Module(nn.Module):
+    """One follower's network in plain torch layers. Each layer reads its inputs and its constants."""
+
+    def __init__(self, architecture: Architecture, weights: Tensor, context: Tensor) -> None:
+        super().__init__()
+        self.layers, self.context = architecture.layers, context
+        self.linears = nn.ModuleList()
+        for layer, matrix, bias in architecture.split(weights):
+            # Built on the meta device, so that no initialiser draws from torch's global generator.
+            linear = nn.Linear(layer.inputs + layer.constants, layer.outputs, bias=False, device="meta")
+            linear.weight = nn.Parameter(torch.cat([matrix, bias], 1))
+            self.linears.append(linear)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        hidden = inputs
+        for index in range(1, len(self.layers) - 1):
+            hidden = self._apply_layer(index, hidden).relu()
+        return self._apply_layer(0, inputs) + self._apply_layer(-1, hidden)
+
+    def _apply_layer(self, index: int, inputs: Tensor) -> Tensor:
+        layer = self.layers[index]
+        constants = self.context[-layer.constants :].expand(*inputs.shape[:2], -1)
+        return layer.gain * self.linears[index](torch.cat([inputs, constants], 2))
+
+
+def opacus_clipped_sum(
+    models: Models, experience: Experience, clip: float | None, critic_pass: list[Tensor] | None = None
+) -> Tensor:
+    with torch.enable_grad():
+        return torch.stack([_follower_sum(models, experience, clip, row) for row in range(len(models.weights))])
+
+
+def _follower_sum(models: Models, experience: Experience, clip: float | None, row: int) -> Tensor:
+    schema, objective = models.schema, experience.objective.of_follower(row)
+    actor_weights, critic_weights = models.weights[row].split([schema.actor.size, schema.critic.size])
+    actor = _Module(schema.actor, actor_weights, models.context[row])
+    critic = _Module(schema.critic, critic_weights, models.context[row])
+    # Input shaped [episode, step, feature] and a summed loss make Opacus's sample one whole episode.
+    both = GradSampleModule(nn.ModuleList([actor, critic]), loss_reduction="sum")
+
+    def run(module: _Module, inputs: Tensor) -> Tensor:
+        by_episode = inputs[row].unflatten(1, objective.actions.shape[1:]).permute(2, 1, 0)
+        return module(by_episode).permute(2, 1, 0)[None]
+
+    logits = run(actor, experience.actor_inputs) + mask_offset(models.action_mask[row])[:, None, None]
+    values = run(critic, experience.critic_inputs)
+    torch.autograd.backward(
+        [logits, values],
+        [objective.logit_gradient(logits.detach()), objective.value_gradient(values.detach())],
+    )
+
+    # Only Opacus's clipping is used; `Release.mean` adds the noise, in float64, for every engine.
+    optimiser = DPOptimizer(
+        torch.optim.SGD(both.parameters(), lr=0),
+        noise_multiplier=0,
+        max_grad_norm=math.inf if clip is None else clip,
+        expected_batch_size=None,
+        loss_reduction="sum",
+    )
+    # One episode's NaN would otherwise spread to the whole sum.
+    spoilt = ~torch.cat([sample.flatten(1) for sample in optimiser.grad_samples], 1).norm(dim=1).isfinite()
+    for sample in optimiser.grad_samples:
+        sample[spoilt] = 0
+    optimiser.clip_and_accumulate()
+
+    parts = []
+    for layer, weight in zip([*actor.layers, *critic.layers], optimiser.params, strict=True):
+        parts += [part.flatten() for part in weight.summed_grad.split([layer.inputs, layer.constants], 1)]
+    # The hooks tie modules and tensors in cycles, which would wait for the garbage collector.
+    both.to_standard_module()
+    return torch.cat(parts)

@@ -1,0 +1,116 @@
+"""What all heads agree on before training. Its digest is named in every message."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from pydantic import BaseModel, ConfigDict
+from torch import Tensor
+
+from hfmarl.causal.acr import factor_acr, policy_acr, value_acr
+from hfmarl.causal.factors import FactorModel
+from hfmarl.causal.masks import Discovery, Masks
+from hfmarl.federation.settings import Scope, SegmentScopes
+from hfmarl.learning.network import Architecture
+from hfmarl.learning.settings import ModelSettings
+from hfmarl.worlds.contract import Layout, Variable
+from hfmarl.worlds.link import hop_tables
+
+
+@dataclass(frozen=True)
+class Segment:
+    name: str
+    scope: Scope
+    place: slice
+    """Where it lies in a follower's flat weights."""
+
+    @property
+    def size(self) -> int:
+        return self.place.stop - self.place.start
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    roles: tuple[str, ...]
+    variables: tuple[Variable, ...]
+    reward: Variable
+    actions: int
+    context: int
+    slots: tuple[int, ...]
+    """How many neighbour slots lie within 0, 1, … κ hops."""
+    masks: Masks
+    factor_model: FactorModel
+    hidden: tuple[int, ...]
+    scopes: SegmentScopes
+
+    @classmethod
+    def build(cls, layout: Layout, discovery: Discovery, model: ModelSettings, scopes: SegmentScopes) -> "Schema":
+        return cls(
+            roles=layout.agents,
+            variables=layout.variables,
+            reward=layout.reward,
+            actions=layout.action_mask.shape[1],
+            context=layout.context.shape[1],
+            slots=(1, *(table.shape[1] for table in hop_tables(layout.neighbours, model.kappa))),
+            masks=discovery.masks,
+            factor_model=FactorModel.fit(discovery, factor_acr(discovery.masks, policy_acr(discovery.masks))),
+            hidden=tuple(model.hidden),
+            scopes=scopes,
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
+
+    @property
+    def kappa(self) -> int:
+        return len(self.slots) - 1
+
+    @cached_property
+    def kept(self) -> tuple[Variable, ...]:
+        """The policy ACR: the only variables that a follower sends its neighbours once training starts."""
+        names = policy_acr(self.masks)
+        return tuple(variable for variable in self.variables if variable.name in names)
+
+    @cached_property
+    def factors(self) -> tuple[Variable, ...]:
+        by_name = {variable.name: variable for variable in (*self.variables, self.reward)}
+        return tuple(by_name[name] for name in self.factor_model.names)
+
+    @cached_property
+    def critic_inputs(self) -> list[int]:
+        """The value ACR, as positions in a κ-hop view of the kept variables."""
+        return [
+            slot * len(self.kept) + index
+            for hops, names in enumerate(value_acr(self.masks, self.kappa))
+            for slot in range(self.slots[hops - 1] if hops else 0, self.slots[hops])
+            for index, variable in enumerate(self.kept)
+            if variable.name in names
+        ]
+
+    @cached_property
+    def actor(self) -> Architecture:
+        return self._architecture(self.slots[1] * len(self.kept), self.actions)
+
+    @cached_property
+    def critic(self) -> Architecture:
+        return self._architecture(len(self.critic_inputs), 1)
+
+    def _architecture(self, inputs: int, outputs: int) -> Architecture:
+        return Architecture(inputs, self.context + len(self.factors) + 1, self.hidden, outputs)
+
+    @cached_property
+    def segments(self) -> tuple[Segment, ...]:
+        """The flat weights in order: the actor's, then the critic's."""
+        segments, start = [], 0
+        for network, shapes in (("actor", self.actor), ("critic", self.critic)):
+            for part, size in (("direct", shapes.direct.size), ("deep", shapes.size - shapes.direct.size)):
+                name = f"{network}_{part}"
+                segments.append(Segment(name, getattr(self.scopes, name), slice(start, start + size)))
+                start += size
+        return tuple(segments)
+
+    def initial_weights(self, generator: torch.Generator) -> Tensor:
+        return torch.cat([self.actor.initial_weights(generator), self.critic.initial_weights(generator)])

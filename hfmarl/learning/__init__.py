@@ -1,0 +1,1 @@
+"""Networks, returns and losses."""

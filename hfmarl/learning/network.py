@@ -1,0 +1,143 @@
+"""A network for every follower at once, with its per-episode gradients worked out by hand.
+
+    output = direct(inputs, context) + deep(inputs, context)
+
+Weights are one flat row for each follower. Context is constant over an episode, so it enters as a bias.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Deep layers store their weights at ten times the value that acts. That gives them a tenth of the step
+# and of the gradient, and so leaves most of the clip norm to the direct layer, which learns best in noise.
+DEEP_GAIN = 0.1
+CONTEXT_INIT_STD = 0.2
+
+
+@dataclass(frozen=True)
+class Layer:
+    """gain · (W · inputs + B · constants), stored as W and then B."""
+
+    outputs: int
+    inputs: int
+    constants: int
+    gain: float
+
+    @property
+    def size(self) -> int:
+        return self.outputs * (self.inputs + self.constants)
+
+
+@dataclass(frozen=True)
+class EpisodeGradients:
+    """One layer's gradient for each episode. B's part is `summed` ⊗ `constants`, and is left in that form."""
+
+    matrix: Tensor
+    """[follower, output · input, episode]"""
+    summed: Tensor
+    """[follower, output, episode]"""
+    constants: Tensor
+    """[follower, constant]"""
+
+    def squared_norms(self) -> Tensor:
+        """[follower, episode]"""
+        bias_part = self.summed.square().sum(1) * self.constants.square().sum(1, keepdim=True)
+        return self.matrix.square().sum(1).add_(bias_part)
+
+    def without_non_finite(self) -> "EpisodeGradients":
+        return EpisodeGradients(self.matrix.nan_to_num(0, 0, 0), self.summed.nan_to_num(0, 0, 0), self.constants)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        """[follower, layer size] for weights [follower, episode]."""
+        row = weights[:, None]
+        bias = torch.bmm(row, self.summed.mT).mT * self.constants[:, None]
+        return torch.cat([torch.bmm(row, self.matrix.mT).flatten(1), bias.flatten(1)], 1)
+
+
+class Architecture:
+    """The shapes of one network. Context ends with a constant 1; later layers take only that."""
+
+    def __init__(self, inputs: int, context: int, hidden: Sequence[int], outputs: int) -> None:
+        self.direct = Layer(outputs, inputs, context, 1.0)
+        widths = [inputs, *hidden, outputs]
+        self.deep = [
+            Layer(widths[depth + 1], widths[depth], 1 if depth else context, DEEP_GAIN)
+            for depth in range(len(widths) - 1)
+        ]
+        self.layers = [self.direct, *self.deep]
+        self.size = sum(layer.size for layer in self.layers)
+
+    def split(self, weights: Tensor) -> Iterator[tuple[Layer, Tensor, Tensor]]:
+        """Each layer with views of its W and B, from flat weights [..., size]."""
+        for layer, flat in zip(self.layers, weights.split([layer.size for layer in self.layers], -1), strict=True):
+            matrix, bias = flat.split([layer.outputs * layer.inputs, layer.outputs * layer.constants], -1)
+            yield (
+                layer,
+                matrix.unflatten(-1, (layer.outputs, layer.inputs)),
+                bias.unflatten(-1, (layer.outputs, layer.constants)),
+            )
+
+    def initial_weights(self, generator: torch.Generator) -> Tensor:
+        """[size] random hidden layers, and zero output: a uniform policy, or a value of zero."""
+        weights = torch.zeros(self.size)
+        for layer, matrix, bias in list(self.split(weights))[1:-1]:
+            matrix.normal_(std=1 / math.sqrt(max(layer.inputs, 1)) / layer.gain, generator=generator)
+            bias.normal_(std=CONTEXT_INIT_STD / layer.gain, generator=generator)
+        return weights
+
+
+class Network:
+    """An architecture with each follower's weights [follower, size] and context [follower, feature]."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Tensor,
+        context: Tensor,
+        output_offset: Tensor | None = None,
+    ) -> None:
+        self._layers = architecture.layers
+        self._constants = [context[:, -layer.constants :] for layer in self._layers]
+        self._matrices, self._biases = [], []
+        for (layer, matrix, bias), constants in zip(architecture.split(weights), self._constants, strict=True):
+            self._matrices.append(layer.gain * matrix)
+            self._biases.append(layer.gain * torch.bmm(bias, constants[:, :, None]))
+        self._output_bias = self._biases[0] + self._biases[-1]
+        if output_offset is not None:
+            self._output_bias += output_offset[:, :, None]
+
+    def forward(self, inputs: Tensor) -> list[Tensor]:
+        """Inputs [follower, feature, column], each hidden activation, and the output, in that order."""
+        activations = [inputs]
+        for matrix, bias in zip(self._matrices[1:-1], self._biases[1:-1], strict=True):
+            activations.append(torch.baddbmm(bias, matrix, activations[-1]).relu_())
+        output = torch.baddbmm(self._output_bias, self._matrices[0], inputs)
+        return [*activations, output.baddbmm_(self._matrices[-1], activations[-1])]
+
+    def episode_gradients(self, activations: list[Tensor], output_gradient: Tensor) -> list[EpisodeGradients]:
+        """Back-propagate [follower, output, step, episode] through activations with step · episode columns."""
+        columns = output_gradient.shape[2:]
+        inputs = [activation.unflatten(2, columns) for activation in activations[:-1]]
+        direct = _by_episode(output_gradient, inputs[0], self._constants[0])
+        deep: list[EpisodeGradients] = []
+        # Every deep layer has the same gain, so it is applied once here.
+        gradient = output_gradient * DEEP_GAIN
+        for depth in reversed(range(len(inputs))):
+            deep.insert(0, _by_episode(gradient, inputs[depth], self._constants[depth + 1]))
+            if depth:
+                upstream = torch.bmm(self._matrices[depth + 1].mT, gradient.flatten(2)).unflatten(2, columns)
+                gradient = torch.ops.aten.threshold_backward(upstream, inputs[depth], 0)
+        return [direct, *deep]
+
+
+def _by_episode(gradient: Tensor, inputs: Tensor, constants: Tensor) -> EpisodeGradients:
+    """Sum gradient ⊗ inputs over steps. Both are [follower, feature, step, episode]."""
+    rows, columns = gradient[:, :, None].unbind(3), inputs[:, None].unbind(3)
+    matrix = rows[0] * columns[0]
+    for row, column in zip(rows[1:], columns[1:], strict=True):
+        matrix.addcmul_(row, column)
+    return EpisodeGradients(matrix.flatten(1, 2), gradient.sum(2), constants)

@@ -1,0 +1,53 @@
+"""The follower's optimiser and schedules. They read only noised gradients and public progress."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+MOMENTUM = 0.5
+POWER_DECAY = 0.99
+FINAL_STEP_SHARE = 0.1
+ENTROPY_ENDS_AT = 0.7
+
+
+def step_share(progress: float) -> float:
+    return 1 - (1 - FINAL_STEP_SHARE) * progress
+
+
+def entropy_share(progress: float) -> float:
+    return max(0.0, 1 - progress / ENTROPY_ENDS_AT)
+
+
+@dataclass
+class SegmentAdam:
+    """Adam with one second moment for each segment.
+
+    Under noise a per-weight second moment measures only the noise, and without noise it sends rarely
+    used weights off at full speed.
+    """
+
+    sizes: Tensor
+    """[segment]"""
+    momentum: Tensor
+    """[follower, weight]"""
+    power: Tensor
+    """[follower, segment]"""
+    steps: Tensor
+    """[follower, 1]"""
+
+    @classmethod
+    def fresh(cls, followers: int, sizes: list[int]) -> "SegmentAdam":
+        zeros = [torch.zeros(followers, width) for width in (sum(sizes), len(sizes), 1)]
+        return cls(torch.tensor(sizes), *zeros)
+
+    def direction(self, gradient: Tensor, active: Tensor) -> Tensor:
+        """[follower, weight] a step of about unit size in each weight; zero where `active` is False."""
+        moving = active[:, None].float()
+        power = torch.stack([part.square().mean(1) for part in gradient.split(self.sizes.tolist(), 1)], 1)
+        self.steps += moving
+        self.momentum.lerp_(gradient, moving * (1 - MOMENTUM))
+        self.power.lerp_(power, moving * (1 - POWER_DECAY))
+        steps = self.steps.clamp(min=1)
+        spread = (self.power / (1 - POWER_DECAY**steps)).sqrt() + 1e-8
+        return self.momentum * (moving / (1 - MOMENTUM**steps) / spread).repeat_interleave(self.sizes, 1)

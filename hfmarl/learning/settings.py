@@ -1,0 +1,39 @@
+"""Settings of the networks and their training."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from hfmarl.section import Section
+
+
+class ModelSettings(Section):
+    """The actor and the critic. Each adds a small deep network to a direct linear layer."""
+
+    hidden: list[Annotated[int, Field(ge=1, le=4096)]] = Field([16], min_length=1, max_length=8)
+    """Widths of the deep network's hidden layers."""
+    kappa: int = Field(1, ge=1, le=4)
+    """κ: how many hops a critic sees, and how far values are shared. An actor sees one hop."""
+
+
+class TrainSettings(Section):
+    """How followers learn."""
+
+    learner: Literal["gsac"] = "gsac"
+    """The learning method."""
+    rounds: int = Field(400, ge=1, le=100_000)
+    """Exchanges between neighbouring heads."""
+    episodes: int = Field(256, ge=1, le=1_000_000)
+    """Fresh episodes behind each follower update. More episodes drown more noise."""
+    passes: int = Field(1, ge=1, le=64)
+    """Steps that a follower takes on one batch. Noise grows with the square root of this."""
+    actor_step: float = Field(0.4, gt=0)
+    """The actor's step size at the start. It falls to a tenth by the end."""
+    critic_step: float = Field(0.016, gt=0)
+    """The critic's step size at the start, likewise."""
+    discount: float = Field(0.7, ge=0, le=1)
+    """γ in training. Short horizons give gradients that stand out from noise."""
+    entropy: float = Field(0.1, ge=0, le=1000)
+    """The entropy bonus at the start. It reaches zero at 70% of training."""
+    own_reward: float = Field(1.0, ge=0, le=1)
+    """λ: a follower's reward is λ times its own plus (1 − λ) times the mean within κ hops."""

@@ -1,0 +1,1 @@
+"""Settings of a run, and what it leaves on disk."""

@@ -1,0 +1,120 @@
+"""A trained policy: saved with a run, and loaded to act on single observations."""
+
+import os
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfmarl.errors import UserError, suggest
+from hfmarl.federation.acting import Actors, full_context
+from hfmarl.federation.schema import Schema
+from hfmarl.runs import storage
+from hfmarl.runs.directory import Run
+
+FILE = "policy.safetensors"
+CACHED_ACTORS = 16_384
+
+
+def save_policy(
+    run: Run, schema: Schema, *, by_role: Tensor, default: Tensor, factors: Mapping[str, Tensor], target: str
+) -> None:
+    """`factors` holds each site's estimate, in scaled units."""
+    size = schema.actor.size
+    details = {
+        "schema": schema.model_dump(mode="json"),
+        "factors": {site: estimate.tolist() for site, estimate in factors.items()},
+        "target": target,
+    }
+    storage.write_tensors(run.path / FILE, {"by_role": by_role[:, :size], "default": default[:size]}, details)
+
+
+def load_policy(run: str | os.PathLike[str], *, seed: int | None = None, new_graph: bool = False) -> "Policy":
+    """The policy of a finished run.
+
+    `seed` makes its sampling repeatable. With `new_graph`, every agent acts on the shared default
+    weights in place of its role's, for a network whose layout differs from the training sites'.
+    """
+    finished = Run(run)
+    finished.require_finished()
+    return Policy(*storage.read_tensors(finished.path / FILE), seed=seed, new_graph=new_graph)
+
+
+class Policy:
+    def __init__(
+        self, tensors: Mapping[str, Tensor], details: Mapping[str, Any], *, seed: int | None, new_graph: bool
+    ) -> None:
+        self._schema = schema = Schema.model_validate(details["schema"])
+        self._weights, self._new_graph, self._target = tensors, new_graph, details["target"]
+        self._roles = {name: row for row, name in enumerate(schema.roles)}
+        self.factors: dict[str, dict[str, float]] = {
+            site: {factor.name: factor.to_units(level) for factor, level in zip(schema.factors, levels, strict=True)}
+            for site, levels in details["factors"].items()
+        }
+        """Each site's estimated factors."""
+        self._shapes = {
+            "observation": (schema.slots[1], len(schema.variables)),
+            "occupied": (schema.slots[1],),
+            "context": (schema.context,),
+            "action_mask": (schema.actions,),
+        }
+        self._actors = lru_cache(CACHED_ACTORS)(self._build_actor)
+        self._generator = torch.Generator()
+        self._generator.manual_seed(self._generator.seed() if seed is None else seed)
+
+    def act(
+        self,
+        agent: str,
+        observation: Mapping[str, Any],
+        *,
+        greedy: bool = False,
+        site: str | None = None,
+        factors: Mapping[str, float] | None = None,
+    ) -> int:
+        """An action for an observation of `hfmarl.make_env`: sampled, or with `greedy` the likeliest.
+
+        The policy is conditioned on the target site's factors, on those of another `site` of the run,
+        or on the `factors` given.
+        """
+        states, occupied, context, action_mask = (self._part(observation, key) for key in self._shapes)
+        actor = self._actors(agent, tuple(context.tolist()), tuple(action_mask.tolist()), self._levels(site, factors))
+        view = (actor.compact(torch.from_numpy(states)) * torch.from_numpy(occupied)[:, None])[None, :, :, None]
+        if greedy:
+            return int(actor.network.forward(view.flatten(1, 2))[-1].argmax())
+        return int(actor.choose(view, self._generator))
+
+    def _part(self, observation: Mapping[str, Any], key: str) -> "np.ndarray[Any, Any]":
+        try:
+            part = np.array(observation[key], np.float32)
+            if part.shape == self._shapes[key] and np.isfinite(part).all():
+                return part
+        except (KeyError, IndexError, TypeError, ValueError):
+            pass
+        raise UserError(
+            f"The observation needs {key!r}: finite numbers of shape {self._shapes[key]}, as make_env gives."
+        )
+
+    def _levels(self, site: str | None, given: Mapping[str, float] | None) -> tuple[float, ...]:
+        site = self._target if site is None else site
+        if site not in self.factors:
+            raise UserError(f"This run has no site {site!r}. {suggest(site, self.factors)}")
+        levels = {**self.factors[site], **(given or {})}
+        for name in levels.keys() - self.factors[site].keys():
+            raise UserError(f"The policy has no factor {name!r}. Its factors are {list(self.factors[site])}.")
+        return tuple(factor.to_scaled(levels[factor.name]) for factor in self._schema.factors)
+
+    def _build_actor(
+        self,
+        agent: str,
+        context: tuple[float, ...],
+        action_mask: tuple[float, ...],
+        levels: tuple[float, ...],
+    ) -> Actors:
+        if not self._new_graph and agent not in self._roles:
+            raise UserError(f"{agent!r} took no part in this run. For another network, load with new_graph=True.")
+        weights = self._weights["default"] if self._new_graph else self._weights["by_role"][self._roles[agent]]
+        constants = full_context(torch.tensor([context]), torch.tensor([levels]))
+        return Actors(self._schema, weights[None], constants, torch.tensor([action_mask]) > 0)

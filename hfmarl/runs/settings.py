@@ -1,0 +1,74 @@
+"""All settings of a run."""
+
+from functools import cached_property
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from hfmarl.causal.settings import AdaptSettings, DiscoverySettings
+from hfmarl.federation.settings import FederationSettings
+from hfmarl.learning.settings import ModelSettings, TrainSettings
+from hfmarl.privacy.accounting import Guarantee
+from hfmarl.privacy.settings import PrivacySettings
+from hfmarl.section import Section
+from hfmarl.worlds.settings import Site, SitesSettings, WirelessSettings
+
+
+class SimulationSettings(Section):
+    """The virtual clock, and how results are measured. Times are in virtual seconds."""
+
+    episode_seconds: float = Field(0.04, gt=0, le=1e6)
+    """How long an episode lasts."""
+    compute_seconds: float = Field(1.0, ge=0, le=1e9)
+    """The median follower's time to compute an update."""
+    delay_seconds: float = Field(0.1, ge=0, le=1e9)
+    """The median follower's link delay, each way."""
+    spread: float = Field(0.4, ge=0, le=5)
+    """The standard deviation of the logarithm of both: between followers, and half that between updates."""
+    evaluation_steps: int = Field(640_000, ge=1, le=10**10)
+    """Agent-steps of fresh episodes behind the target's reward, and behind each baseline's."""
+    threads: int = Field(0, ge=0, le=1024)
+    """Cores to use; 0 takes all that are available. The result does not depend on it."""
+
+
+class Settings(Section):
+    seed: int = Field(0, ge=0, lt=2**63)
+    """One seed gives one result."""
+    scenario: WirelessSettings = WirelessSettings()
+    sites: SitesSettings = SitesSettings()
+    privacy: PrivacySettings = PrivacySettings()
+    train: TrainSettings = TrainSettings()
+    model: ModelSettings = ModelSettings()
+    federation: FederationSettings = FederationSettings()
+    discovery: DiscoverySettings = DiscoverySettings()
+    adapt: AdaptSettings = AdaptSettings()
+    simulation: SimulationSettings = SimulationSettings()
+
+    @model_validator(mode="after")
+    def _sites_fit_the_scenario(self) -> Self:
+        self.sites.resolve(self.scenario.factor_ranges)
+        return self
+
+    @cached_property
+    def sources(self) -> list[Site]:
+        return self.sites.resolve(self.scenario.factor_ranges)[0]
+
+    @cached_property
+    def target(self) -> Site:
+        return self.sites.resolve(self.scenario.factor_ranges)[1]
+
+    @property
+    def guarantee(self) -> Guarantee | None:
+        return Guarantee.of(self.privacy, followers_per_site=self.scenario.agent_count)
+
+    @property
+    def batches(self) -> int:
+        return self.train.rounds * self.federation.interval
+
+    @property
+    def first_training_slot(self) -> int:
+        return self.discovery.episodes + self.discovery.factor_episodes
+
+    @property
+    def episodes_per_site(self) -> int:
+        return self.first_training_slot + self.batches * self.train.episodes

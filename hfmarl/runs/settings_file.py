@@ -1,0 +1,114 @@
+"""Reads settings from a name, a TOML file and overrides, and writes them as commented TOML."""
+
+import os
+import textwrap
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from hfmarl.errors import UserError, suggest
+from hfmarl.runs.settings import Settings
+from hfmarl.section import Section, validate
+from hfmarl.worlds.settings import SCENARIO_NAMES
+
+MAX_FILE_BYTES = 16 * 2**20
+Overrides = Mapping[str, Any] | Sequence[str]
+"""Dotted keys with their values, or `key=value` texts as `--set` takes them."""
+
+
+def load_settings(scenario: str | os.PathLike[str], overrides: Overrides = (), seed: int | None = None) -> Settings:
+    name = os.fspath(scenario)
+    values = {"scenario": {"name": name}} if name in SCENARIO_NAMES else _read_file(Path(name))
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [_parse(text) for text in overrides]
+    for key, value in pairs if seed is None else [*pairs, ("seed", seed)]:
+        _assign(values, key, _plain(value))
+    try:
+        return validate(Settings, values)
+    except UserError as error:
+        if name in SCENARIO_NAMES:
+            raise
+        raise UserError(f"In {name}{' with its overrides' if pairs else ''}:\n{error}") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        if path.suffix or len(path.parts) > 1:
+            raise UserError(f"There is no settings file {path}. `hfmarl init wireless` prints one to start from.")
+        raise UserError(f"Unknown scenario {str(path)!r}. {suggest(str(path), SCENARIO_NAMES)}")
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MB, the limit for a settings file.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it again with the UTF-8 encoding.") from None
+    except RecursionError:
+        raise UserError(f"{path} nests its values too deeply to be a settings file.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid TOML: {error}.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _parse(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals):
+        raise UserError(f"--set takes key=value, such as privacy.epsilon=2, not {text!r}.")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except (ValueError, RecursionError):
+        if value.startswith(("[", "{", '"', "'")):
+            raise UserError(f"{key}: {value!r:.80} is not a TOML value. Check its brackets and quotes.") from None
+        return key, value
+
+
+def _plain(value: Any) -> Any:
+    """Tuples and numpy values as the lists and numbers that TOML would give."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner) for inner in value]
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    *tables, last = key.split(".")
+    for table in tables:
+        if not isinstance(values.get(table), dict):
+            values[table] = {}
+        values = values[table]
+    if isinstance(value, dict) and isinstance(values.get(last), dict):
+        for inner_key, inner in value.items():
+            _assign(values[last], inner_key, inner)
+    else:
+        values[last] = value
+
+
+def to_toml(settings: Settings) -> str:
+    return "\n".join(_section_lines(settings, "")) + "\n"
+
+
+def _section_lines(section: Section, table: str) -> Iterator[str]:
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if isinstance(value, Section):
+            yield from ["", *_comment(type(value).__doc__), f"[{table}{name}]"]
+            yield from _section_lines(value, f"{table}{name}.")
+        else:
+            yield from [*_comment(field.description), f"{name} = {_inline(value)}"]
+
+
+def _comment(text: str | None) -> list[str]:
+    return textwrap.wrap(text or "", 110, initial_indent="# ", subsequent_indent="# ")
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key} = {_inline(inner)}' for key, inner in value.items())}}}"
+    return tomli_w.dumps({"": value}).partition(" = ")[2].strip()

@@ -1,0 +1,45 @@
+"""A result in plain words, for the terminal and the report alike."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rich.filesize import decimal
+
+
+def privacy_sentence(privacy: Mapping[str, Any]) -> str:
+    if privacy["epsilon"] is None:
+        return "Privacy is off: updates carry no noise, and nothing is guaranteed."
+    return (
+        f"Deployed with these settings, everything that a site's {privacy['followers_per_site']} followers record "
+        f"in any one episode is hidden from all heads and other sites at ε = {privacy['epsilon']!r:.20}, "
+        f"δ = {privacy['delta']!r}."
+    ).replace(".0,", ",")
+
+
+def scores(summary: Mapping[str, Any]) -> list[tuple[str, float]]:
+    """Each policy with its reward at the target site, the learned one first."""
+    target = summary["target"]
+    baselines = sorted(summary["baselines"].items(), key=lambda item: -item[1])
+    return [("gsac (learned)", target["reward"]), *baselines, ("random", target["random_reward"])]
+
+
+def facts(summary: Mapping[str, Any]) -> dict[str, str]:
+    target, acr, sent = summary["target"], summary["acr"], summary["bytes"]
+    factors = ", ".join(
+        f"level of {name} {found['estimate']:.3f} ± {found['standard_error']:.3f}"
+        for name, found in summary["factors"][target["name"]].items()
+    )
+    lines = {
+        "Privacy": privacy_sentence(summary["privacy"]),
+        "ACR": f"An actor reads {acr['kept']} of {acr['raw']} state inputs. "
+        f"Kept: {', '.join(acr['kept_variables']) or 'none'}. Dropped: {', '.join(acr['dropped_variables']) or 'none'}.",
+        "Adaptation": f"No training; factors from {target['adaptation_episodes']:,} episodes: {factors}."
+        if factors
+        else "Discovery found no factor that differs between the source sites, so the policy takes none.",
+        "Sent": f"{decimal(sent['uplink'])} up, {decimal(sent['downlink'])} down, {decimal(sent['peer'])} between heads.",
+        "Training": f"{summary['rounds']:,} rounds, {summary['episodes_per_site']:,} episodes per site, "
+        f"{summary['agent_steps']:,} agent-steps in {summary['train_seconds']:.1f} s.",
+    }
+    if target["reward"] <= target["random_reward"]:
+        lines["Warning"] = "The policy is no better than random actions. Try more train.rounds or train.episodes."
+    return lines

@@ -1,0 +1,1 @@
+"""Drives followers and heads on a virtual clock."""

@@ -1,0 +1,94 @@
+"""`simulate`, `resume` and `check`, for Python and for the command alike."""
+
+import itertools
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from hfmarl.runs.directory import Run
+from hfmarl.runs.settings import Settings
+from hfmarl.runs.settings_file import Overrides, load_settings
+from hfmarl.runs.summary import privacy_summary
+from hfmarl.simulation.job import Job, Progress
+from hfmarl.simulation.memory import needed_bytes, require_memory
+from hfmarl.simulation.plant import SimulatedPlant, workers
+from hfmarl.worlds.registry import build_scenario
+from hfmarl.worlds.rollout import uniform_actor
+
+PathLike = str | os.PathLike[str]
+
+
+def simulate(
+    scenario: PathLike,
+    overrides: Overrides = (),
+    *,
+    seed: int | None = None,
+    out: PathLike | None = None,
+    progress: Progress | None = None,
+) -> Run:
+    """Train on a built-in scenario or a settings file, adapt at the target site, and return the run.
+
+    `overrides` maps dotted keys to values, such as `{"privacy.epsilon": 2}`. Without `out`, the run goes
+    in a new folder under `runs/`.
+    """
+    settings = load_settings(scenario, overrides, seed)
+    return start(settings, new_run(settings, out), progress)
+
+
+def new_run(settings: Settings, out: PathLike | None) -> Run:
+    if out is not None:
+        return Run(out)
+    name = f"{settings.scenario.name}-{time.strftime('%Y%m%d-%H%M%S')}-seed{settings.seed}"
+    paths = (Path("runs", f"{name}-{copy}" if copy > 1 else name) for copy in itertools.count(1))
+    return Run(next(path for path in paths if not path.exists()))
+
+
+def start(settings: Settings, run: Run, progress: Progress | None = None) -> Run:
+    run.require_vacant()
+    require_memory(settings)
+    with run.locked():
+        run.create(settings)
+        _complete(run, progress)
+    return run
+
+
+def resume(run: PathLike, *, progress: Progress | None = None) -> Run:
+    """Go on from a run's latest checkpoint. It ends as it would have without the break."""
+    stopped = Run(run)
+    if not stopped.finished:
+        require_memory(stopped.settings)
+        with stopped.locked():
+            _complete(stopped, progress)
+    return stopped
+
+
+def _complete(run: Run, progress: Progress | None) -> None:
+    with workers(run.settings.simulation.threads) as pool:
+        run.copy_settings()
+        job = Job(run, pool, progress or (lambda activity, done, rounds: None))
+        job.train()
+        job.finish()
+
+
+def check(
+    scenario: PathLike, overrides: Overrides = (), *, seed: int | None = None, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Validate settings, memory, `out` and the world without training, and return what the run would be."""
+    settings = load_settings(scenario, overrides, seed)
+    new_run(settings, out).require_vacant()
+    require_memory(settings)
+    built = build_scenario(settings.scenario)
+    with workers(1) as pool:
+        sites = [*settings.sources, settings.target]
+        plant = SimulatedPlant(built, sites, pool, hops=settings.model.kappa, seed=settings.seed, purpose="check")
+        plant.mean_reward(range(1), uniform_actor(built.layout.action_mask[plant.roles]))
+    return {
+        "scenario": settings.scenario.name,
+        "sources": [site.name for site in settings.sources],
+        "target": settings.target.name,
+        "rounds": settings.train.rounds,
+        "episodes_per_site": settings.episodes_per_site,
+        "memory_bytes": round(needed_bytes(settings)),
+        "privacy": privacy_summary(settings),
+    }

@@ -1,0 +1,76 @@
+"""Everything before training: masks, the schema and each site's factors (GSAC's phases 1 and 2)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hfmarl.causal.factors import Estimate
+from hfmarl.causal.statistics import Moments
+from hfmarl.federation.agreement import Agreement
+from hfmarl.federation.averaging import head_graph
+from hfmarl.federation.explorers import Explorers
+from hfmarl.federation.messages import payload_bytes, require_schema
+from hfmarl.federation.schema import Schema
+from hfmarl.privacy.ledger import Ledger
+from hfmarl.privacy.mechanism import seeded_noise
+from hfmarl.runs.settings import Settings
+from hfmarl.simulation.plant import SimulatedPlant
+from hfmarl.simulation.streams import stream
+from hfmarl.worlds.contract import Layout
+
+
+@dataclass(frozen=True)
+class Groundwork:
+    schema: Schema
+    factors: dict[str, Estimate]
+    """Each source site's, as its own head pooled them."""
+    bytes_sent: dict[str, int]
+
+    def to_json(self) -> dict[str, Any]:
+        factors = {site: [found.mean.tolist(), found.variance.tolist()] for site, found in self.factors.items()}
+        return {"schema": self.schema.model_dump(mode="json"), "factors": factors, "bytes": self.bytes_sent}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Groundwork":
+        factors = {site: Estimate(*map(torch.tensor, parts)) for site, parts in stored["factors"].items()}
+        return cls(Schema.model_validate(stored["schema"]), factors, stored["bytes"])
+
+
+def lay_groundwork(settings: Settings, layout: Layout, plant: SimulatedPlant) -> Groundwork:
+    sites, agents = [site.name for site in settings.sources], len(layout.agents)
+    explorers = Explorers(layout, plant.roles, plant, Ledger(settings.guarantee))
+    noise = seeded_noise(stream(settings.seed, "discovery noise"))
+    moments = explorers.moments(range(settings.discovery.episodes), noise)
+
+    def by_site(*tensors: Tensor) -> dict[str, tuple[Tensor, ...]]:
+        return dict(zip(sites, zip(*(tensor.split(agents) for tensor in tensors), strict=True), strict=True))
+
+    uploads = by_site(*vars(moments).values())
+    heads = [Agreement(site, Moments(*uploads[site]), all_sites=sites) for site in sites]
+    peer_bytes = _spread_evidence(heads, settings.federation.topology)
+    schema, *others = (head.schema(layout, settings.model, settings.federation.segments) for head in heads)
+    for other in others:
+        require_schema(other.digest, schema)
+
+    slots = range(settings.discovery.episodes, settings.first_training_slot)
+    levels = explorers.factor_levels(schema.factor_model, slots, noise)
+    bytes_sent = {
+        "uplink": payload_bytes([*vars(moments).values(), *levels]),
+        # The list of roles is in every follower's own configuration.
+        "downlink": len(plant.roles) * len(schema.model_dump_json(exclude={"roles"})) + levels[0].nbytes,
+        "peer": peer_bytes,
+    }
+    return Groundwork(schema, {site: Estimate.of_site(*own) for site, own in by_site(*levels).items()}, bytes_sent)
+
+
+def _spread_evidence(heads: list[Agreement], topology: str) -> int:
+    """Run rounds until every head has heard from every site. Returns the bytes that took."""
+    graph, sent = head_graph(topology, len(heads)), 0
+    while not all(head.complete for head in heads):
+        news = [head.news for head in heads]
+        for index, head in enumerate(heads):
+            head.hear([news[peer] for peer in graph[index]])
+            sent += len(graph[index]) * sum(payload_bytes(vars(item).values()) for item in news[index].values())
+    return sent

@@ -1,0 +1,134 @@
+"""One simulated run from start to finish, or from its latest checkpoint."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+from hfmarl.causal.factors import Estimate
+from hfmarl.runs import storage
+from hfmarl.runs.directory import Run
+from hfmarl.runs.metrics import Metrics
+from hfmarl.runs.policy import save_policy
+from hfmarl.runs.report import render_report
+from hfmarl.runs.summary import acr_summary, factor_summary, privacy_summary
+from hfmarl.simulation.groundwork import Groundwork, lay_groundwork
+from hfmarl.simulation.plant import SimulatedPlant, Workers
+from hfmarl.simulation.target import TargetSite
+from hfmarl.simulation.training import Training
+from hfmarl.worlds.registry import build_scenario
+
+Progress = Callable[[str, int, int], None]
+"""Called with what is going on, the rounds done and the rounds in all."""
+
+CURVE_POINTS = 25
+CHECKPOINT_SECONDS = 2.0
+# A large run saves less often, so that saving stays within this share of its time.
+CHECKPOINT_TIME_SHARE = 0.05
+
+
+class Job:
+    def __init__(self, run: Run, workers: Workers, progress: Progress) -> None:
+        self._run, self._progress = run, progress
+        settings = self._settings = run.settings
+        checkpoint = run.latest_checkpoint()
+        scenario = build_scenario(settings.scenario)
+        plant = SimulatedPlant(
+            scenario,
+            settings.sources,
+            workers,
+            hops=settings.model.kappa,
+            seed=settings.seed,
+            purpose="sources",
+        )
+        self._metrics, self._train_seconds = Metrics(), 0.0
+        if checkpoint is None:
+            progress("Discovering masks and factors", 0, settings.train.rounds)
+            self._groundwork = lay_groundwork(settings, scenario.layout, plant)
+        else:
+            self._groundwork = Groundwork.from_json(checkpoint[1]["groundwork"])
+        self._training = Training(settings, scenario.layout, plant, self._groundwork)
+        if checkpoint is not None:
+            tensors, details = checkpoint
+            for name, live in self._training.state().items():
+                live.copy_(tensors[name])
+            self._metrics, self._train_seconds = (
+                Metrics(details["columns"], tensors["metrics"]),
+                details["seconds"],
+            )
+        # The target joins the first head. Its factors need no policy, so the curve can follow it from the start.
+        self._head = self._training.heads[0]
+        self._target = TargetSite(settings, scenario, workers)
+        self._target_factors = self._target.estimate_factors(self._head.schema, self._head.factors)
+
+    def train(self) -> None:
+        rounds, next_save, reward = self._settings.train.rounds, 0.0, ""
+        while self._training.rounds_done < rounds:
+            started = time.perf_counter()
+            row = self._training.play_round() | {"target_reward": math.nan}
+            self._train_seconds += time.perf_counter() - started
+            done = self._training.rounds_done
+            if (done - 1) % -(-rounds // CURVE_POINTS) == 0 or done == rounds:
+                row["target_reward"] = self._target.reward(self._head, self._target_factors, final=done == rounds)
+                reward = f", target reward {row['target_reward']:.3f}"
+            self._metrics.add(row)
+            if done == rounds or time.perf_counter() >= next_save:
+                now = time.perf_counter()
+                self._save()
+                took = time.perf_counter() - now
+                next_save = now + max(CHECKPOINT_SECONDS, took / CHECKPOINT_TIME_SHARE)
+            self._progress(f"Training{reward}", done, rounds)
+
+    def finish(self) -> None:
+        run, head, settings = self._run, self._head, self._settings
+        self._progress("Scoring the baselines", settings.train.rounds, settings.train.rounds)
+        factors = {**self._groundwork.factors, settings.target.name: self._target_factors}
+        summary = self._summary(factors)
+        save_policy(
+            run,
+            head.schema,
+            by_role=head.weights_by_role(),
+            default=head.default_weights(),
+            factors={site: estimate.mean for site, estimate in factors.items()},
+            target=settings.target.name,
+        )
+        storage.write_atomically(run.path / "metrics.csv", self._metrics.to_csv())
+        storage.write_atomically(run.path / "report.html", render_report(summary, self._metrics))
+        storage.write_json(run.path / "summary.json", summary)
+
+    def _save(self) -> None:
+        details = {"groundwork": self._groundwork.to_json(), "columns": self._metrics.columns}
+        self._run.save_checkpoint(
+            self._training.rounds_done,
+            {**self._training.state(), "metrics": self._metrics.table()},
+            {**details, "seconds": self._train_seconds},
+        )
+        storage.write_atomically(self._run.path / "metrics.csv", self._metrics.to_csv())
+
+    def _summary(self, factors: dict[str, Estimate]) -> dict[str, Any]:
+        settings, schema, counters = self._settings, self._head.schema, self._training.counters
+        steps, reward = settings.scenario.episode_length, self._metrics.series("target_reward")[-1]
+        followers = settings.scenario.agent_count * len(settings.sources)
+        return {
+            "scenario": settings.scenario.name,
+            "seed": settings.seed,
+            "schema": schema.digest,
+            "rounds": settings.train.rounds,
+            "episodes_per_site": settings.episodes_per_site,
+            "agent_steps": settings.batches * settings.train.episodes * steps * followers,
+            "follower_updates": int(counters["follower_updates"]),
+            "train_seconds": self._train_seconds,
+            "target": {
+                "name": settings.target.name,
+                "reward": reward,
+                "episode_return": reward * steps,
+                "random_reward": self._target.random_reward(),
+                "adaptation_episodes": settings.adapt.episodes,
+            },
+            "baselines": self._target.baselines(),
+            "acr": acr_summary(schema),
+            "masks": schema.masks,
+            "factors": {site: factor_summary(schema, estimate) for site, estimate in factors.items()},
+            "bytes": {link: int(counters[link]) for link in ("uplink", "downlink", "peer")},
+            "privacy": privacy_summary(settings),
+        }

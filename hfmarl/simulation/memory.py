@@ -1,0 +1,57 @@
+"""Estimates a run's peak memory from its settings alone, so that one too big is refused before it starts."""
+
+from pathlib import Path
+
+import psutil
+
+from hfmarl.errors import UserError
+from hfmarl.learning.network import Architecture
+from hfmarl.runs.settings import Settings
+from hfmarl.simulation.plant import episodes_per_piece, thread_count
+
+LIBRARY_BYTES = 500e6
+# The allocator keeps freed blocks, and each operation makes short-lived copies.
+SLACK = 1.5
+# Weights, optimiser, parcels in flight, heads' buffers, noise and a checkpoint being written.
+WEIGHT_COPIES = 24
+CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def needed_bytes(settings: Settings) -> float:
+    """Assumes that the ACR drops nothing, since that is not known until discovery ends."""
+    scenario, train, hidden = settings.scenario, settings.train, settings.model.hidden
+    followers, steps = scenario.agent_count * len(settings.sources), scenario.episode_length + 1
+    variables, actions, context = scenario.sizes
+    one_hop, in_view = scenario.slots_within(1), scenario.slots_within(settings.model.kappa) * variables
+    weights = Architecture(one_hop * variables, context, hidden, actions).size
+    weights += Architecture(in_view, context, hidden, 1).size
+    piece, threads = (
+        episodes_per_piece(followers, scenario.episode_length),
+        thread_count(settings.simulation.threads),
+    )
+
+    def at_once(episodes: int) -> int:
+        return min(episodes, piece * threads)
+
+    columns = one_hop * (variables + actions) + variables
+    discovering = at_once(settings.discovery.episodes) * (3 * steps * columns + min(steps, columns) ** 2)
+    discovering += (4 * threads + 8) * columns**2
+    learning = at_once(train.episodes) * (weights + steps * (2 * in_view + 4 * sum(hidden) + 6 * actions))
+    learning += WEIGHT_COPIES * weights + (train.passes > 1) * train.episodes * steps * (in_view + 2 * actions)
+    return LIBRARY_BYTES + SLACK * 4 * followers * max(discovering, learning)
+
+
+def available_bytes() -> float:
+    """Free memory, or a container's limit if that is lower. What this process holds already counts as free."""
+    limits = [Path(name).read_text().strip() for name in CGROUP_LIMITS if Path(name).is_file()]
+    free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return min([free, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def require_memory(settings: Settings) -> None:
+    needed, available = needed_bytes(settings), available_bytes()
+    if needed > available:
+        raise UserError(
+            f"This run needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available. "
+            "Lower scenario.grid, the number of sites.sources, model.hidden, train.passes or simulation.threads."
+        )

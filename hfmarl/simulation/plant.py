@@ -1,0 +1,107 @@
+"""Simulated sites, played in pieces that fit the cache and spread over the cores."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from hfmarl.simulation.streams import stream
+from hfmarl.worlds.contract import Scenario
+from hfmarl.worlds.link import LocalLink
+from hfmarl.worlds.rollout import Actor, Record, play
+from hfmarl.worlds.settings import Site
+
+ResultT = TypeVar("ResultT")
+# Large enough to hide Python's cost for each tensor operation, and small enough to stay in the cache.
+AGENT_STEPS_PER_PIECE = 65_536
+MIN_EPISODES_PER_PIECE = 16
+
+
+def episodes_per_piece(followers: int, steps: int) -> int:
+    return max(MIN_EPISODES_PER_PIECE, AGENT_STEPS_PER_PIECE // (followers * steps))
+
+
+def thread_count(wanted: int) -> int:
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return wanted or available
+
+
+@dataclass(frozen=True)
+class Workers:
+    pool: ThreadPoolExecutor
+    count: int
+
+    def map(self, work: Callable[[range], ResultT], pieces: Iterable[range]) -> Iterator[ResultT]:
+        """Results in order, with only a few waiting in memory at any time."""
+        if self.count == 1:
+            yield from map(work, pieces)
+            return
+        running: deque[Future[ResultT]] = deque()
+        for piece in pieces:
+            running.append(self.pool.submit(work, piece))
+            if len(running) > self.count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+
+@contextmanager
+def workers(threads: int) -> Iterator[Workers]:
+    """Threads that each take whole pieces.
+
+    That scales better than torch's own threads do on small tensors, and sums come out the same
+    on any number of cores.
+    """
+    count, torch_threads = thread_count(threads), torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(count)
+    try:
+        yield Workers(pool, count)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(torch_threads)
+
+
+class SimulatedPlant:
+    """Some sites side by side. The seed, the purpose and the slots decide every draw."""
+
+    def __init__(
+        self,
+        scenario: Scenario,
+        sites: Sequence[Site],
+        workers: Workers,
+        *,
+        hops: int,
+        seed: int,
+        purpose: str,
+    ) -> None:
+        layout = scenario.layout
+        self.link = LocalLink(layout.neighbours, hops, len(sites))
+        self.roles = torch.arange(len(layout.agents)).repeat(len(sites))
+        self.site_rewards = torch.zeros(len(sites), dtype=torch.float64)
+        """Each site's mean reward in the latest slots. Only the simulator sees it, and it is not noised."""
+        self._world, self._steps = scenario.world(sites), layout.episode_length
+        self._workers, self._seed, self._purpose = workers, seed, purpose
+
+    def play(self, slots: range, actor: Actor, study: Callable[[Record], ResultT]) -> Iterator[ResultT]:
+        def work(piece: range) -> tuple[Tensor, ResultT]:
+            generator = stream(self._seed, self._purpose, piece.start)
+            record = play(self._world, actor, len(piece), self._steps, generator)
+            return record.rewards.view(len(self.site_rewards), -1).mean(1).double() * len(piece), study(record)
+
+        count = -(-len(slots) // episodes_per_piece(len(self.roles), self._steps))
+        pieces = (slots[len(slots) * index // count : len(slots) * (index + 1) // count] for index in range(count))
+        self.site_rewards = torch.zeros_like(self.site_rewards)
+        for rewards, result in self._workers.map(work, pieces):
+            self.site_rewards += rewards / len(slots)
+            yield result
+
+    def mean_reward(self, slots: range, actor: Actor) -> float:
+        deque(self.play(slots, actor, lambda record: None), maxlen=0)
+        return float(self.site_rewards.mean())

@@ -1,0 +1,1 @@
+"""Scenarios: the batched world contract, built-in worlds and their classical controllers."""

@@ -1,0 +1,83 @@
+"""What a scenario provides.
+
+A world's tensors lead with the episode axis. The built-in worlds keep that axis last in memory and hand
+out permuted views, because the learner computes with it last and so needs no copy.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hfmarl.worlds.settings import Site
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A quantity with public bounds, which scale it to [-1, 1] without a look at any data."""
+
+    name: str
+    low: float
+    high: float
+
+    def to_units(self, scaled: float) -> float:
+        return self.low + (scaled + 1) * (self.high - self.low) / 2
+
+    def to_scaled(self, value: float) -> float:
+        return 2 * (value - self.low) / (self.high - self.low) - 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The public configuration of one site. It is the same at every site of a scenario."""
+
+    agents: tuple[str, ...]
+    variables: tuple[Variable, ...]
+    reward: Variable
+    episode_length: int
+    neighbours: Tensor
+    """[agent, slot] index of the agent in each slot, or -1. Slot 0 is the agent itself."""
+    context: Tensor
+    """[agent, feature] configuration that a policy may read, within [-1, 1]."""
+    action_mask: Tensor
+    """[agent, action] True where the action exists."""
+
+
+class Episodes(Protocol):
+    """A batch of episodes in progress."""
+
+    def observe(self) -> Tensor:
+        """[episode, agent, variable] each agent's own state."""
+
+    def step(self, actions: Tensor) -> Tensor:
+        """Apply actions [episode, agent] and return rewards [episode, agent]."""
+
+
+class World(Protocol):
+    """One or more sites side by side: the agent axis holds the first site's agents, then the second's."""
+
+    def reset(self, episodes: int, generator: torch.Generator) -> Episodes: ...
+
+
+Controller = Callable[[Tensor, torch.Generator], Tensor]
+"""Maps states [episode, agent, variable] to actions [episode, agent]."""
+
+
+class Scenario(Protocol):
+    @property
+    def layout(self) -> Layout: ...
+
+    def world(self, sites: Sequence[Site]) -> World: ...
+
+    def baselines(self) -> dict[str, list[Controller]]:
+        """Classical controllers for one site. Where a name has several, the best is chosen by trial."""
+
+
+def scale(values: Tensor, variables: Sequence[Variable]) -> Tensor:
+    """Map values [follower, variable, ...] from their bounds to [-1, 1]."""
+    shape = (len(variables),) + (1,) * (values.dim() - 2)
+    gain = torch.tensor([2 / (variable.high - variable.low) for variable in variables]).view(shape)
+    offset = torch.tensor([variable.to_scaled(0.0) for variable in variables]).view(shape)
+    return torch.addcmul(offset, values, gain)

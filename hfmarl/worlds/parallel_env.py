@@ -1,0 +1,112 @@
+"""One site of a scenario as a PettingZoo environment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from pettingzoo import ParallelEnv
+
+from hfmarl.errors import UserError, suggest
+from hfmarl.section import validate
+from hfmarl.worlds.contract import Scenario
+from hfmarl.worlds.link import LocalLink
+from hfmarl.worlds.registry import build_scenario
+from hfmarl.worlds.settings import SCENARIO_NAMES, Site, SitesSettings, WirelessSettings, read_site
+
+Observation = dict[str, NDArray[Any]]
+
+
+def make_env(scenario: str, **arguments: Any) -> "SiteEnv":
+    """A PettingZoo `ParallelEnv`. Arguments are the scenario's settings and its domain factors."""
+    if scenario not in SCENARIO_NAMES:
+        raise UserError(f"Unknown scenario {scenario!r}. {suggest(scenario, SCENARIO_NAMES)}")
+    arguments = {name: np.asarray(value).tolist() for name, value in arguments.items()}
+    ranges = WirelessSettings.factor_ranges
+    for name in arguments.keys() - {*ranges, *WirelessSettings.model_fields}:
+        raise UserError(f"Unknown argument {name}. {suggest(name, [*ranges, *WirelessSettings.model_fields])}")
+    factors = {name: arguments.pop(name) for name in ranges if name in arguments}
+    try:
+        site = read_site(factors or SitesSettings().target, "make_env", "site", ranges)
+    except ValueError as error:
+        raise UserError(f"{error}.") from None
+    return SiteEnv(build_scenario(validate(WirelessSettings, arguments)), site, scenario)
+
+
+class SiteEnv(ParallelEnv):  # type: ignore[misc]
+    """Each observation holds what an actor reads, but for the domain factor.
+
+    `observation` is [slot, variable] raw states, with the agent itself in slot 0; `occupied` marks the
+    slots that hold an agent; `context` is public configuration; `action_mask` marks the actions that exist.
+    """
+
+    render_mode = None
+
+    def __init__(self, scenario: Scenario, site: Site, name: str) -> None:
+        layout = self._layout = scenario.layout
+        self.metadata = {"name": f"hfmarl_{name}", "render_modes": []}
+        self.possible_agents = list(layout.agents)
+        self.agents: list[str] = []
+        self._world = scenario.world([site])
+        self._link = LocalLink(layout.neighbours, hops=1, sites=1)
+        self._generator = torch.Generator()
+        self._generator.seed()
+        slots, actions = layout.neighbours.shape[1], layout.action_mask.shape[1]
+        # Empty slots read zero, so zero is always within bounds.
+        low = np.tile(np.array([min(variable.low, 0) for variable in layout.variables], np.float32), (slots, 1))
+        high = np.tile(np.array([max(variable.high, 0) for variable in layout.variables], np.float32), (slots, 1))
+        observation_space = spaces.Dict(
+            observation=spaces.Box(low, high),
+            occupied=spaces.MultiBinary(slots),
+            context=spaces.Box(-1, 1, layout.context.shape[1:]),
+            action_mask=spaces.MultiBinary(actions),
+        )
+        self.observation_spaces = dict.fromkeys(layout.agents, observation_space)
+        self.action_spaces = {agent: spaces.Discrete(actions) for agent in layout.agents}
+
+    def observation_space(self, agent: str) -> spaces.Dict:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> "spaces.Discrete[Any]":
+        return self.action_spaces[agent]
+
+    def reset(
+        self, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Observation], dict[str, dict[str, Any]]]:
+        if seed is not None:
+            self._generator.manual_seed(int(seed))
+        self._episode = self._world.reset(1, self._generator)
+        self._steps_left = self._layout.episode_length
+        self.agents = list(self.possible_agents)
+        return self._observe(), {agent: {} for agent in self.agents}
+
+    def step(self, actions: Mapping[str, int]) -> tuple[dict[str, Any], ...]:
+        agents = self.agents
+        if not agents:
+            raise UserError("No episode is running. Call reset() first.")
+        for agent in agents:
+            if not self.action_spaces[agent].contains(actions.get(agent)):
+                raise UserError(f"{agent} needs an action in {self.action_spaces[agent]}, not {actions.get(agent)!r}.")
+        rewards = self._episode.step(torch.tensor([[int(actions[agent]) for agent in agents]]))[0].tolist()
+        self._steps_left -= 1
+        if self._steps_left == 0:
+            self.agents = []
+        return (
+            self._observe(),
+            dict(zip(agents, rewards, strict=True)),
+            dict.fromkeys(agents, False),
+            dict.fromkeys(agents, self._steps_left == 0),
+            {agent: {} for agent in agents},
+        )
+
+    def _observe(self) -> dict[str, Observation]:
+        layout = self._layout
+        parts = {
+            "observation": self._link.gather(self._episode.observe()[0], hops=1).numpy(),
+            "occupied": (layout.neighbours >= 0).numpy().astype(np.int8),
+            "context": layout.context.numpy().copy(),
+            "action_mask": layout.action_mask.numpy().astype(np.int8),
+        }
+        return {agent: {key: part[row] for key, part in parts.items()} for row, agent in enumerate(layout.agents)}
