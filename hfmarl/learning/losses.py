@@ -49,8 +49,7 @@ class Objective:
 
         After the first pass, PPO's clipped ratio takes the place of log π(a).
         """
-        log_policy = logits.log_softmax(1)
-        policy = log_policy.exp()
+        log_policy, policy = logits.log_softmax(1), logits.softmax(1)
         taken, weight = self.actions[:, None], self.advantages[:, None]
         if self.acting_logits is not None:
             ratio = (log_policy - self.acting_logits.log_softmax(1)).gather(1, taken).exp()

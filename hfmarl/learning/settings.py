@@ -10,7 +10,7 @@ from hfmarl.section import Section
 class ModelSettings(Section):
     """The actor and the critic. Each adds a small deep network to a direct linear layer."""
 
-    hidden: list[Annotated[int, Field(ge=1, le=4096)]] = Field([16], min_length=1, max_length=8)
+    hidden: list[Annotated[int, Field(ge=1, le=4096)]] = Field([8], min_length=1, max_length=8)
     """Widths of the deep network's hidden layers."""
     kappa: int = Field(1, ge=1, le=4)
     """κ: how many hops a critic sees, and how far values are shared. An actor sees one hop."""

@@ -21,6 +21,7 @@ ResultT = TypeVar("ResultT")
 # Large enough to hide Python's cost for each tensor operation, and small enough to stay in the cache.
 AGENT_STEPS_PER_PIECE = 65_536
 MIN_EPISODES_PER_PIECE = 16
+LARGEST_KEPT_BLOCK = 31 * 2**20
 
 
 def episodes_per_piece(followers: int, steps: int) -> int:
@@ -60,6 +61,9 @@ def workers(threads: int) -> Iterator[Workers]:
     """
     count, torch_threads = thread_count(threads), torch.get_num_threads()
     torch.set_num_threads(1)
+    # Freeing one large block makes glibc keep freed memory, where it would otherwise hand each piece's
+    # tensors back to the kernel and fault them in again. That is worth a third of the run time.
+    torch.empty(LARGEST_KEPT_BLOCK, dtype=torch.uint8)
     pool = ThreadPoolExecutor(count)
     try:
         yield Workers(pool, count)

@@ -11,7 +11,7 @@ from hfmarl.worlds.rollout import sample
 
 EXPIRING_WEIGHT = 1.3
 # The solver's time grows faster than its graph, so many small sites are matched a few at a time.
-USERS_PER_MATCHING = 1024
+USERS_PER_MATCHING = 256
 
 
 def aloha(link_quality: Tensor, send_probability: float) -> Controller:
