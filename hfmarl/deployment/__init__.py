@@ -1,0 +1,1 @@
+"""Drives followers and heads as separate processes, over Flower and the peer link."""
