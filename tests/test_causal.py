@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import quick
+from helpers import make_schema, quick, wireless
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,6 +10,7 @@ from hfmarl.causal.factors import Estimate
 from hfmarl.runs.settings_file import load_settings
 from hfmarl.simulation.groundwork import lay_groundwork
 from hfmarl.simulation.plant import SimulatedPlant, workers
+from hfmarl.simulation.target import TargetSite
 from hfmarl.worlds.registry import build_scenario
 
 ARRIVALS = {"site_0": 0.2, "site_1": 0.5, "site_2": 0.8}
@@ -99,3 +100,14 @@ def test_the_posterior_weights_by_precision(means, variances):
     precision = 1 / variances[0] + 1 / variances[1]
     expected = (means[0] / variances[0] + means[1] / variances[1]) / precision
     assert (float(posterior.mean), float(posterior.variance)) == pytest.approx((expected, 1 / precision), abs=1e-8)
+
+
+def test_a_target_with_one_noisy_episode_leans_on_the_shared_factors():
+    scenario = wireless()
+    levels = {"east": -0.55, "west": -0.45}
+    shared = {site: Estimate(torch.tensor([level]), torch.tensor([1e-4])) for site, level in levels.items()}
+    with workers(1) as pool:
+        target = TargetSite(load_settings("wireless", {"adapt.episodes": 1}), scenario, pool)
+        found = target.estimate_factors(make_schema(scenario.layout), shared)
+    assert float(found.mean) == pytest.approx(-0.5, abs=0.02)
+    assert float(found.variance) == pytest.approx(0.005 * 3 / 2, rel=0.01)
