@@ -135,7 +135,9 @@ def public_key_of(der_certificate: bytes) -> str:
 def identity_of(der_certificate: bytes) -> tuple[str, str]:
     """The kind and name that the authority gave a member."""
     subject = x509.load_der_x509_certificate(der_certificate).subject
-    kind, name = (subject.get_attributes_for_oid(oid) for oid in (NameOID.ORGANIZATIONAL_UNIT_NAME, NameOID.COMMON_NAME))
+    kind, name = (
+        subject.get_attributes_for_oid(oid) for oid in (NameOID.ORGANIZATIONAL_UNIT_NAME, NameOID.COMMON_NAME)
+    )
     return str(kind[0].value), str(name[0].value)
 
 
@@ -177,7 +179,9 @@ def _host_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _builder(subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, days: int) -> x509.CertificateBuilder:
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, days: int
+) -> x509.CertificateBuilder:
     expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=days)
     builder = x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number(), VALID_FROM, expiry)
     return builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)

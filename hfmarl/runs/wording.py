@@ -9,11 +9,12 @@ from rich.filesize import decimal
 def privacy_sentence(privacy: Mapping[str, Any]) -> str:
     if privacy["epsilon"] is None:
         return "Privacy is off: updates carry no noise, and nothing is guaranteed."
+    # In full: a rounded ε could be smaller than the true one.
+    epsilon = repr(privacy["epsilon"]).removesuffix(".0")
     return (
         f"Deployed with these settings, everything that a site's {privacy['followers_per_site']} followers record "
-        f"in any one episode is hidden from all heads and other sites at ε = {privacy['epsilon']!r:.20}, "
-        f"δ = {privacy['delta']!r}."
-    ).replace(".0,", ",")
+        f"in any one episode is hidden from all heads and other sites at ε = {epsilon}, δ = {privacy['delta']!r}."
+    )
 
 
 def scores(summary: Mapping[str, Any]) -> list[tuple[str, float]]:
@@ -29,14 +30,15 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
         f"level of {name} {found['estimate']:.3f} ± {found['standard_error']:.3f}"
         for name, found in summary["factors"][target["name"]].items()
     )
+    kept, dropped = (", ".join(acr[f"{fate}_variables"]) or "none" for fate in ("kept", "dropped"))
+    up, down, peer = (decimal(sent[link]) for link in ("uplink", "downlink", "peer"))
     lines = {
         "Privacy": privacy_sentence(summary["privacy"]),
-        "ACR": f"An actor reads {acr['kept']} of {acr['raw']} state inputs. "
-        f"Kept: {', '.join(acr['kept_variables']) or 'none'}. Dropped: {', '.join(acr['dropped_variables']) or 'none'}.",
+        "ACR": f"An actor reads {acr['kept']} of {acr['raw']} state inputs. Kept: {kept}. Dropped: {dropped}.",
         "Adaptation": f"No training; factors from {target['adaptation_episodes']:,} episodes: {factors}."
         if factors
         else "Discovery found no factor that differs between the source sites, so the policy takes none.",
-        "Sent": f"{decimal(sent['uplink'])} up, {decimal(sent['downlink'])} down, {decimal(sent['peer'])} between heads.",
+        "Sent": f"{up} up, {down} down, {peer} between heads.",
         "Training": f"{summary['rounds']:,} rounds, {summary['episodes_per_site']:,} episodes per site, "
         f"{summary['agent_steps']:,} agent-steps in {summary['train_seconds']:.1f} s.",
     }
