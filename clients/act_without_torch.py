@@ -1,0 +1,76 @@
+"""Act from a file that `hfmarl export` wrote, with numpy and onnxruntime only. Copy it to a device.
+
+    python act_without_torch.py policy.onnx
+
+reads a line of JSON for each step, and answers with the action:
+
+    {"agent": "user_0", "observation": [[...]], "occupied": [...], "context": [...], "action_mask": [...]}
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# onnxruntime reports to Microsoft unless this is set before it loads.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import onnxruntime
+
+onnxruntime.disable_telemetry_events()
+
+PARTS = {"observation": np.float32, "occupied": np.int8, "context": np.float32, "action_mask": np.int8}
+
+
+class ExportedPolicy:
+    """Acts at the run's target site, or at one with the `factors` given.
+
+    With `new_graph` every agent uses the shared default weights, for a network that training never saw.
+    """
+
+    def __init__(
+        self, path: str, *, factors: Mapping[str, float] | None = None, new_graph: bool = False, seed: int | None = None
+    ) -> None:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # The network is too small to repay a pool of threads.
+        self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        about = {key: json.loads(text) for key, text in self.session.get_modelmeta().custom_metadata_map.items()}
+        levels = about["sites"][about["target"]] if factors is None else factors
+        self.roles = {agent: role for role, agent in enumerate(about["agents"])}
+        self._default_role = about["default_role"] if new_graph else None
+        self._factors = np.array([[levels[name] for name in about["factors"]]], np.float32)
+        self._random = np.random.default_rng(seed)
+
+    def probabilities(self, agent: str, observation: Mapping[str, Any]) -> NDArray[np.float32]:
+        role = self.roles[agent] if self._default_role is None else self._default_role
+        inputs = {name: np.asarray(observation[name], kind)[None] for name, kind in PARTS.items()}
+        return self.session.run(None, {**inputs, "role": np.array([role], np.int64), "factors": self._factors})[0][0]
+
+    def act(self, agent: str, observation: Mapping[str, Any], *, greedy: bool = False) -> int:
+        probabilities = self.probabilities(agent, observation)
+        cumulative = probabilities.cumsum(dtype=np.float64)
+        if not cumulative[-1] > 0:
+            raise ValueError(f"The observation of {agent} holds a number that is not finite.")
+        if greedy:
+            return int(probabilities.argmax())
+        return int(cumulative.searchsorted(self._random.random() * cumulative[-1], side="right"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("policy", help="an ONNX file from `hfmarl export`")
+    parser.add_argument("--greedy", action="store_true", help="take the likeliest action instead of sampling")
+    parser.add_argument("--seed", type=int, help="make the samples repeatable")
+    arguments = parser.parse_args()
+    policy = ExportedPolicy(arguments.policy, seed=arguments.seed)
+    for line in sys.stdin:
+        step = json.loads(line)
+        print(policy.act(step["agent"], step, greedy=arguments.greedy), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,211 @@
+"""A run's policy as one ONNX file, which acts without torch and without the run."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import hfmarl
+from hfmarl.errors import HfmarlError, UserError
+from hfmarl.federation.acting import MASKED_LOGIT, Actors, full_context
+from hfmarl.federation.schema import Schema
+from hfmarl.runs import policy, storage
+from hfmarl.runs.directory import Run
+from hfmarl.worlds.contract import Variable, scale
+
+FILE = "policy.onnx"
+FORMAT = 1
+# Older than onnx's defaults, because the runtime on a device is seldom the newest.
+OPSET, IR_VERSION = 13, 7
+# Protobuf holds 2 GiB, and the graph and the metadata need some of it.
+LARGEST_WEIGHT_BYTES = 2_000_000_000
+CHECKED_OBSERVATIONS, WEIGHTS_CHECKED_AT_ONCE = 256, 2**22
+TOLERANCE = 1e-4
+
+
+def export_policy(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+    """Write a finished run's policy to `out`, by default `policy.onnx` in the run, and return that path.
+
+    The file is put in place only once onnxruntime has computed from it what torch computes.
+    """
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise UserError("Exporting needs onnx and onnxruntime. Install them with: pip install 'hfmarl[export]'")
+    finished = Run(run)
+    finished.require_finished()
+    path = finished.path / FILE if out is None else Path(out)
+    if path.is_dir():
+        raise UserError(f"{path} is a folder. Name a file for --out, such as {path / FILE}.")
+    tensors, details = storage.read_tensors(finished.path / policy.FILE)
+    schema = Schema.model_validate(details["schema"])
+    weights = torch.cat([tensors["by_role"], tensors["default"][None]])
+    metadata = {
+        "format": FORMAT,
+        "schema": schema.digest,
+        "agents": schema.roles,
+        "default_role": len(schema.roles),
+        "variables": [variable.name for variable in schema.variables],
+        "factors": [factor.name for factor in schema.factors],
+        "sites": policy.Policy(tensors, details, seed=0, new_graph=False).factors,
+        "target": details["target"],
+    }
+    content = _actor_graph(schema, weights).serialise(_example_inputs(schema), schema.actions, metadata)
+    try:
+        if path.exists() and not (path.is_file() and path.read_bytes() == content):
+            raise UserError(f"{path} exists and differs from this export. Remove it, or choose another --out.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".export-", dir=path.parent) as folder:
+            unchecked = Path(folder, FILE)
+            storage.write_atomically(unchecked, content)
+            _require_agreement(unchecked, schema, weights)
+            unchecked.replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return path
+
+
+class _Graph:
+    """ONNX nodes in the order they run. The last one gives the probabilities."""
+
+    def __init__(self) -> None:
+        self._nodes: list[tuple[str, list[str], list[str], dict[str, Any]]] = []
+        self._constants: dict[str, Tensor] = {}
+
+    def node(self, operator: str, *inputs: str | Tensor, **attributes: Any) -> str:
+        """Add a node and return the name of its result. A tensor among the inputs is stored in the file."""
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        result = f"{operator.lower()}_{len(self._nodes)}"
+        self._nodes.append((operator, names, [result], attributes))
+        return result
+
+    def _constant(self, value: Tensor) -> str:
+        name = f"constant_{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def serialise(self, inputs: Mapping[str, Tensor], actions: int, metadata: Mapping[str, Any]) -> bytes:
+        """`inputs` are examples, which give each input's type and its shape after the batch axis."""
+        from onnx import TensorProto, helper, numpy_helper
+
+        if sum(value.nbytes for value in self._constants.values()) > LARGEST_WEIGHT_BYTES:
+            raise UserError("This policy is over the 2 GB that an ONNX file holds. Train with a smaller model.hidden.")
+        nodes = [helper.make_node(operator, reads, writes, **rest) for operator, reads, writes, rest in self._nodes]
+        nodes[-1].output[0] = "probabilities"
+        declared = [
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(example.numpy().dtype), ["batch", *example.shape[1:]]
+            )
+            for name, example in inputs.items()
+        ]
+        output = helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["batch", actions])
+        constants = [numpy_helper.from_array(value.numpy(), name) for name, value in self._constants.items()]
+        model = helper.make_model(
+            helper.make_graph(nodes, "policy", declared, [output], constants),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=IR_VERSION,
+            producer_name="hfmarl",
+            producer_version=hfmarl.__version__,
+        )
+        helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+        return model.SerializeToString()
+
+
+def _actor_graph(schema: Schema, weights: Tensor) -> _Graph:
+    """The actor for weights [role, size], whose last row is the default.
+
+    Activations are [batch, 1, feature], so that MatMul takes one matrix for all or one for each row alike.
+    """
+    from onnx import TensorProto
+
+    graph = _Graph()
+    node = graph.node
+
+    def scaled(values: str, variables: Sequence[Variable]) -> str:
+        gain = torch.tensor([2 / (variable.high - variable.low) for variable in variables])
+        offset = torch.tensor([variable.to_scaled(0.0) for variable in variables])
+        return node("Add", node("Mul", values, gain), offset)
+
+    def of_role(rows: Tensor) -> str | Tensor:
+        # The default is a mean over roles, so it differs by rounding even where they all agree.
+        shared = (rows[:-1] == rows[0]).all() and torch.allclose(rows[-1], rows[0], rtol=1e-4, atol=0)
+        return rows[0] if shared else node("Gather", rows, "role")
+
+    layers = list(schema.actor.split(weights))
+
+    def apply(depth: int, inputs: str) -> str:
+        layer, matrix, bias = layers[depth]
+        # Context and factors are inputs here. Only the constant 1, which comes last, stays a bias.
+        whole = layer.gain * torch.cat([matrix, bias], 2).mT
+        return node("Add", node("MatMul", inputs, of_role(whole[:, :-1])), of_role(whole[:, -1:]))
+
+    kept = torch.tensor([schema.variables.index(variable) for variable in schema.kept], dtype=torch.long)
+    occupied = node("Unsqueeze", node("Cast", "occupied", to=TensorProto.FLOAT), torch.tensor([2]))
+    view = node("Mul", scaled(node("Gather", "observation", kept, axis=2), schema.kept), occupied)
+    features = node("Concat", node("Flatten", view), "context", scaled("factors", schema.factors), axis=1)
+    hidden = features = node("Unsqueeze", features, torch.tensor([1]))
+    for depth in range(1, len(layers) - 1):
+        hidden = node("Relu", apply(depth, hidden))
+    logits = node("Flatten", node("Add", apply(0, features), apply(-1, hidden)))
+    exists = node("Cast", "action_mask", to=TensorProto.BOOL)
+    node("Softmax", node("Where", exists, logits, torch.tensor(MASKED_LOGIT)), axis=1)
+    return graph
+
+
+def _example_inputs(schema: Schema) -> dict[str, Tensor]:
+    """Random inputs within the variables' bounds, of the types that make_env gives, for every role."""
+    roles, slots = len(schema.roles) + 1, schema.slots[1]
+    rows, generator = max(roles, CHECKED_OBSERVATIONS), torch.Generator().manual_seed(0)
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(rows, *shape, generator=generator)
+
+    def within(variables: Sequence[Variable], *shape: int) -> Tensor:
+        low, high = torch.tensor([[variable.low, variable.high] for variable in variables]).view(-1, 2).T
+        return low + (high - low) * uniform(*shape, len(variables))
+
+    def mostly_ones(size: int) -> Tensor:
+        draws = uniform(size)
+        return ((draws < 0.8) | (draws == draws.amin(1, keepdim=True))).to(torch.int8)
+
+    return {
+        "observation": within(schema.variables, slots),
+        "occupied": mostly_ones(slots),
+        "context": 2 * uniform(schema.context) - 1,
+        "action_mask": mostly_ones(schema.actions),
+        "role": torch.arange(rows) % roles,
+        "factors": within(schema.factors),
+    }
+
+
+def _torch_probabilities(schema: Schema, weights: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+    context = full_context(inputs["context"], scale(inputs["factors"], schema.factors))
+    actors = Actors(schema, weights[inputs["role"]], context, inputs["action_mask"] > 0)
+    view = actors.compact(inputs["observation"].mT).mT * inputs["occupied"][:, :, None]
+    return actors.network.forward(view.flatten(1)[:, :, None])[-1][:, :, 0].softmax(1)
+
+
+def _require_agreement(path: Path, schema: Schema, weights: Tensor) -> None:
+    # onnxruntime reports to Microsoft by default. The variable stops its uploader, and the call its Windows tracing.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    examples = _example_inputs(schema)
+    for rows in torch.arange(len(examples["role"])).split(max(1, WEIGHTS_CHECKED_AT_ONCE // schema.actor.size)):
+        inputs = {name: values[rows] for name, values in examples.items()}
+        (exported,) = session.run(None, {name: values.numpy() for name, values in inputs.items()})
+        difference = float((torch.from_numpy(exported) - _torch_probabilities(schema, weights, inputs)).abs().max())
+        # Written so that NaN fails too.
+        if not difference <= TOLERANCE:
+            raise HfmarlError(
+                f"The exported policy's probabilities differ from torch's by {difference:.2g} under onnxruntime "
+                f"{onnxruntime.__version__}, and {TOLERANCE:g} is allowed. No file was written."
+            )
