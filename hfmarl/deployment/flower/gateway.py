@@ -35,6 +35,7 @@ PATHS = frozenset({internals.ACTIVATE, internals.HEARTBEAT, internals.PULL, inte
 HOLD_SECONDS = 2.0
 LINGER_SECONDS = 2.0
 MAX_CONNECTIONS = 512
+MAX_ABANDONED = 8
 
 
 class Gateway:
@@ -155,9 +156,7 @@ class _Requests(BaseHTTPRequestHandler):
         if internals.asking_node(self.path, body) != line.node_id:
             raise _RefusedError(HTTPStatus.CONFLICT)
         line.seen()
-        if self.path == internals.PULL and not line.await_order(HOLD_SECONDS):
-            return b""
-        return self._forward(superlink, body)
+        return self._pull(superlink, line, body) if self.path == internals.PULL else self._forward(superlink, body)
 
     def _body(self) -> bytes:
         stated = self.headers.get("content-length", "")
@@ -176,6 +175,14 @@ class _Requests(BaseHTTPRequestHandler):
                 raise
             # The node still holds the lease of its last life. It has proved its key, so it may go on with that.
             return internals.activated(line.node_id)
+
+    def _pull(self, superlink: SuperLink, line: Line, body: bytes) -> bytes:
+        if line.await_order(HOLD_SECONDS):
+            # The SuperLink spends one empty answer on each abandoned order that is ahead of this one.
+            for _ in range(MAX_ABANDONED):
+                if pulled := self._forward(superlink, body):
+                    return pulled
+        return b""
 
     def _push(self, superlink: SuperLink, line: Line, body: bytes) -> bytes:
         order_id = line.expected()

@@ -51,6 +51,9 @@ class HeadGrid(Grid):
         for order_id, line, order in list(self._out.values()):
             if order_id in wanted:
                 stage = line.await_outcome(deadline - time.monotonic())
+                # A device that was revoked while it worked is not heard.
+                if self._line(line.node_id) is not line:
+                    stage = Stage.LOST
                 if stage in (Stage.ANSWERED, Stage.LOST):
                     del self._out[line.node_id]
                     replies.append(self._collect(order_id, line, order, stage))
@@ -82,9 +85,7 @@ class HeadGrid(Grid):
         return line.order_id if stage is Stage.WAITING else ""
 
     def _collect(self, order_id: str, line: Line, order: Message, stage: Stage) -> Message:
-        reply = self._runtime.pull(order_id) if stage is Stage.ANSWERED else None
-        # A device that was revoked while it worked is not heard.
-        if reply is not None and self._line(line.node_id) is line:
+        if stage is Stage.ANSWERED and (reply := self._runtime.pull(order_id)) is not None:
             line.move(Stage.IDLE)
             return reply
         return Message(Error(code=0, reason="The order or its reply was lost."), reply_to=order)

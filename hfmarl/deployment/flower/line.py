@@ -19,8 +19,8 @@ class Stage(enum.Enum):
 
 
 class Line:
-    def __init__(self, device: str, key: bytes, node_id: int) -> None:
-        self.device, self.key, self.node_id = device, key, node_id
+    def __init__(self, device: str, node_id: int) -> None:
+        self.device, self.node_id = device, node_id
         self.order_id = secrets.token_hex(32)
         self._stage, self._pulls, self._seen = Stage.IDLE, 0, -math.inf
         self._changed = threading.Condition()

@@ -1,6 +1,5 @@
 """One life of a head's SuperLink: its process, its run and its nodes. It holds nothing that the head needs back."""
 
-import logging
 import os
 import queue
 import secrets
@@ -18,8 +17,6 @@ from hfmarl.deployment.endpoint import Address
 from hfmarl.deployment.flower import internals, superlink_process
 from hfmarl.deployment.flower.line import Line
 from hfmarl.deployment.flower.wire import Connection, Response, StatusError
-
-log = logging.getLogger("hfmarl")
 
 START_SECONDS = 120.0
 
@@ -81,7 +78,7 @@ class SuperLink:
         for key in members.keys() - self._node_ids.keys():
             self._node_ids[key] = internals.register_node(self._call, key)
         kept = {key: line for key, line in self.lines.items() if members.get(key) == line.device}
-        self.lines = {key: kept.get(key) or Line(name, key, self._node_ids[key]) for key, name in members.items()}
+        self.lines = {key: kept.get(key) or Line(name, self._node_ids[key]) for key, name in members.items()}
 
     def post(self, path: str, body: bytes, headers: Mapping[str, str]) -> Response:
         try:
