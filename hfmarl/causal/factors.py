@@ -17,7 +17,7 @@ DIGITS = 5
 class FactorModel(BaseModel):
     """factor = mean of (effect − coefficients · causes) + offset, in scaled units. Frozen in the schema."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     names: tuple[str, ...]
     weights: tuple[tuple[float, ...], ...]
@@ -60,6 +60,13 @@ class Estimate:
 
     mean: Tensor
     variance: Tensor
+
+    def to_lists(self) -> tuple[list[float], list[float]]:
+        return self.mean.tolist(), self.variance.tolist()
+
+    @classmethod
+    def from_lists(cls, parts: Sequence[Sequence[float]]) -> "Estimate":
+        return cls(torch.tensor(parts[0]), torch.tensor(parts[1]))
 
     @classmethod
     def of_site(cls, levels: Tensor, variances: Tensor) -> "Estimate":

@@ -115,18 +115,20 @@ class Moments:
     spread: Tensor
     """Each column's scale, zero for an empty slot. Noise in a covariance grows with those of its columns."""
     moved: Tensor
+    coverage: Tensor
+    """[follower] the share of episodes that counted: those neither missing nor much clipped."""
     noise: Tensor
     """[follower, 3] noise in `moved`, noise in a standardised moment, and the transitions behind them."""
 
+    @staticmethod
+    def shapes(followers: int, columns: Columns) -> dict[str, tuple[int, ...]]:
+        size = columns.total
+        widths = {"mean": size, "covariance": size * (size + 1) // 2, "spread": size, "moved": columns.variables}
+        return {name: (followers, width) for name, width in {**widths, "noise": 3}.items()} | {"coverage": (followers,)}
+
     @classmethod
     def from_release(
-        cls,
-        released: Tensor,
-        survey: Survey,
-        columns: Columns,
-        link: Link,
-        noise_std: float,
-        transitions: int,
+        cls, released: Tensor, survey: Survey, columns: Columns, link: Link, noise_std: float, transitions: int
     ) -> "Moments":
         centre, spread = columns.spread_out(survey.centre, link), columns.spread_out(survey.spread, link)
         symmetric = (released + released.mT) / 2
@@ -134,4 +136,4 @@ class Moments:
         row, column = torch.triu_indices(columns.total, columns.total)
         covariance = (symmetric[:, row, column] - mean[:, row] * mean[:, column]) * spread[:, row] * spread[:, column]
         noise = torch.tensor([survey.noise_std, noise_std / math.sqrt(2), transitions]).expand(len(released), -1)
-        return cls(centre + spread * mean, covariance, spread, survey.moved, noise)
+        return cls(centre + spread * mean, covariance, spread, survey.moved, symmetric[:, -1, -1], noise)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.masks import discover
-from hfmarl.causal.statistics import Columns, Moments
+from hfmarl.causal.statistics import Columns
 from hfmarl.federation.schema import Schema
 from hfmarl.federation.settings import SegmentScopes
 from hfmarl.learning.settings import ModelSettings
@@ -14,22 +14,22 @@ from hfmarl.worlds.contract import Layout
 class Agreement:
     """One head's side of it."""
 
-    def __init__(self, site: str, moments: Moments, *, all_sites: Sequence[str]) -> None:
+    def __init__(self, known: Mapping[str, Evidence], *, all_sites: Sequence[str]) -> None:
         self._all_sites = all_sites
-        self._known = {site: Evidence.of_site(moments)}
-        self.news = dict(self._known)
+        self.known = dict(known)
+        self.news = dict(self.known)
         """What to pass on in the next round: the evidence first heard in the last one."""
 
     def hear(self, messages: Sequence[Mapping[str, Evidence]]) -> None:
-        self.news = {site: heard for message in messages for site, heard in message.items() if site not in self._known}
-        self._known |= self.news
+        self.news = {site: heard for message in messages for site, heard in message.items() if site not in self.known}
+        self.known |= self.news
 
     @property
     def complete(self) -> bool:
-        return self._known.keys() >= set(self._all_sites)
+        return self.known.keys() >= set(self._all_sites)
 
     def schema(self, layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> Schema:
         # One fixed order of sites gives every head the same sums, and so the same digest.
-        evidence = [self._known[site] for site in self._all_sites]
+        evidence = [self.known[site] for site in self._all_sites]
         discovery = discover(evidence, [variable.name for variable in layout.variables], Columns.of(layout))
         return Schema.build(layout, discovery, model, scopes)

@@ -1,6 +1,6 @@
 """Followers in training, over a leading follower axis. A device that hosts one agent is a batch of one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 
 import torch
@@ -15,10 +15,13 @@ from hfmarl.learning.losses import Objective, blend_rewards, td_targets
 from hfmarl.learning.optimiser import SegmentAdam, entropy_share, step_share
 from hfmarl.learning.settings import TrainSettings
 from hfmarl.privacy.ledger import Ledger
-from hfmarl.privacy.mechanism import NoiseSource
+from hfmarl.privacy.mechanism import NoiseSource, Release
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.worlds.contract import Layout
 from hfmarl.worlds.rollout import Record
+
+Studied = tuple[Tensor, Experience | None]
+"""A piece's clipped sum, and its experience if later passes need it."""
 
 
 def _engine(name: str) -> Callable[..., Tensor]:
@@ -75,43 +78,59 @@ class Followers:
                 self.weights[download.followers, segment.place] = download.segments[segment.name]
         self.versions[download.followers] = download.versions
 
+    def models(self) -> Models:
+        """A snapshot that later steps and downloads leave alone."""
+        return Models(self.schema, self.weights.clone(), self._context, self._action_mask, self.versions.clone())
+
     def update(self, slots: range, *, learning: Tensor, progress: float, noise: NoiseSource) -> Parcel:
-        """Play a batch of fresh slots, step on its noised gradient, and return the change.
+        """Play a batch of fresh slots and learn from it piece by piece, while each is still in the cache.
 
         Everyone acts; only those marked in `learning` [follower] step and upload. `progress` is the
         public share of training that is done.
         """
-        passes = self._train.passes
-        release = self._ledger.charge(slots, noise=noise, releases=passes)
-        clip, acting = release.clip(self._clip), self._models()
+        release, acting = self._ledger.charge(slots, noise=noise, releases=self._train.passes), self.models()
 
-        def study(record: Record) -> tuple[Tensor, Experience | None]:
-            experience, critic_pass = self._experience(acting, record, progress)
-            total = self._clipped_sum(acting, experience, clip, critic_pass)
-            return total, experience.remembering(acting) if passes > 1 else None
+        def study(record: Record) -> Studied:
+            return self._study(acting, release, *self.experience(acting, record, progress))
 
-        def step(total: Tensor) -> None:
+        studied = self._plant.play(slots, partial(acting.actors.act, self._plant.link), study)
+        return self._step(acting, release, studied, learning, progress)
+
+    def learn(
+        self, acting: Models, pieces: Sequence[Experience], slots: range, *, progress: float, noise: NoiseSource
+    ) -> Parcel:
+        """Learn from a batch that was played earlier, so that a device can go on acting meanwhile."""
+        release = self._ledger.charge(slots, noise=noise, releases=self._train.passes)
+        studied = [self._study(acting, release, Experience.joined(pieces))]
+        return self._step(acting, release, studied, torch.ones(len(self.weights), dtype=torch.bool), progress)
+
+    def _study(
+        self, acting: Models, release: Release, experience: Experience, critic_pass: list[Tensor] | None = None
+    ) -> Studied:
+        total = self._clipped_sum(acting, experience, release.clip(self._clip), critic_pass)
+        return total, experience.remembering(acting) if self._train.passes > 1 else None
+
+    def _step(
+        self, acting: Models, release: Release, studied: Iterable[Studied], learning: Tensor, progress: float
+    ) -> Parcel:
+        """Step on the noised gradient of each pass, and return the change."""
+        before, total, kept = self.weights.clone(), torch.zeros_like(self.weights), []
+        for part, experience in studied:
+            total += part
+            kept += [experience] if experience else []
+        for number in range(self._train.passes):
+            if number:
+                models, clip = self.models(), release.clip(self._clip)
+                total = reduce(torch.add, (self._clipped_sum(models, experience, clip) for experience in kept))
             direction = self._optimiser.direction(release.mean(total, self._clip), learning)
             self.weights += step_share(progress) * self._step_sizes * direction
 
-        total, kept = torch.zeros_like(self.weights), []
-        for part, experience in self._plant.play(slots, partial(acting.actors.act, self._plant.link), study):
-            total += part
-            kept += [experience] if experience else []
-        step(total)
-        for _ in range(passes - 1):
-            models = self._models()
-            step(reduce(torch.add, (self._clipped_sum(models, experience, clip) for experience in kept)))
-
         rows = learning.nonzero()[:, 0]
-        change = (self.weights - acting.weights)[rows]
+        change = (self.weights - before)[rows]
         segments = {segment.name: change[:, segment.place] for segment in self.schema.segments}
-        return Parcel(self.schema.digest, rows, self.versions[rows], segments)
+        return Parcel(self.schema.digest, rows, acting.versions[rows], segments)
 
-    def _models(self) -> Models:
-        return Models(self.schema, self.weights.clone(), self._context, self._action_mask)
-
-    def _experience(self, acting: Models, record: Record, progress: float) -> tuple[Experience, list[Tensor]]:
+    def experience(self, acting: Models, record: Record, progress: float) -> tuple[Experience, list[Tensor]]:
         """Exchange states and values within κ hops. Also returns the critic's forward pass, for reuse."""
         schema, train = self.schema, self._train
         gather = partial(self._plant.link.gather, hops=schema.kappa)

@@ -1,5 +1,6 @@
 """Sums of clipped per-episode gradients, for all followers at once."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,6 +22,8 @@ class Models:
     weights: Tensor
     context: Tensor
     action_mask: Tensor
+    versions: Tensor
+    """The head's version that each follower's weights build on."""
 
     @cached_property
     def actors(self) -> Actors:
@@ -38,6 +41,20 @@ class Experience:
     actor_inputs: Tensor
     critic_inputs: Tensor
     objective: Objective
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Experience"]) -> "Experience":
+        objectives = [piece.objective for piece in pieces]
+
+        def inputs(name: str) -> Tensor:
+            parts = [getattr(piece, name).unflatten(2, piece.objective.actions.shape[1:]) for piece in pieces]
+            return torch.cat(parts, 3).flatten(2)
+
+        by_step = {
+            name: torch.cat([getattr(objective, name) for objective in objectives], 2)
+            for name in ("actions", "advantages", "value_targets")
+        }
+        return cls(inputs("actor_inputs"), inputs("critic_inputs"), Objective(**by_step, entropy=objectives[0].entropy))
 
     def remembering(self, acting: Models) -> "Experience":
         """A copy for later passes, which measure how far the policy has moved from the one that acted."""

@@ -1,6 +1,6 @@
 """A cluster head: averages its followers' uploads as they come, and mixes with its neighbours each round."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from hfmarl.causal.factors import Estimate
 from hfmarl.errors import RefusedMessageError
 from hfmarl.federation.averaging import mixing_weight, staleness_discount
-from hfmarl.federation.messages import Parcel, PeerMessage, require_schema
+from hfmarl.federation.messages import Parcel, PeerMessage
 from hfmarl.federation.schema import Schema, Segment
 from hfmarl.federation.settings import FederationSettings
 
@@ -73,12 +73,12 @@ class Head:
             buffer.zero_()
         self.version += 1
 
-    def download(self, followers: Tensor) -> Parcel:
-        """The current weights for some followers. Their personal segments are left as they are."""
+    def download(self, followers: Tensor, *, newcomers: bool = False) -> Parcel:
+        """The current weights for some followers. Only newcomers get the defaults of personal segments."""
         segments = {
             segment.name: self.segments[segment.name][self._rows(segment, followers)]
             for segment in self.schema.segments
-            if segment.scope != "personal"
+            if newcomers or segment.scope != "personal"
         }
         return Parcel(self.schema.digest, followers, self.version.repeat(len(followers)), segments)
 
@@ -98,9 +98,7 @@ class Head:
     def mix(self, messages: Sequence[PeerMessage]) -> None:
         """Close a round with the neighbours that were heard."""
         for message in messages:
-            require_schema(message.schema, self.schema)
-            if message.masks != self.schema.masks:
-                raise RefusedMessageError("A neighbouring head's masks differ from the frozen ones.")
+            message.require_sound(self.schema)
         for segment in self.schema.segments:
             rows, own_mass = self.segments[segment.name], self._row_mass(segment, self._mass)
             pull = torch.zeros_like(rows)
@@ -110,6 +108,12 @@ class Head:
             rows += pull
         for message in messages:
             self.factors = {**message.factors, **self.factors}
+
+    def adopt(self, segments: Mapping[str, Tensor]) -> None:
+        """Take another head's model whole, as a site does that joins without training."""
+        for name, rows in self.segments.items():
+            rows.copy_(segments[name])
+        self.version += 1
 
     def _rows(self, segment: Segment, followers: Tensor) -> Tensor:
         return self._roles[followers] if segment.scope == "role" else torch.zeros_like(followers)

@@ -62,3 +62,20 @@ class PeerMessage:
         mask_bits = len(self.masks) * (2 * len(self.masks) + 1)
         factors = [part for estimate in self.factors.values() for part in (estimate.mean, estimate.variance)]
         return payload_bytes([self.mass, *self.segments.values(), *factors]) + -(-mask_bits // 8)
+
+    def require_sound(self, schema: Schema) -> None:
+        require_schema(self.schema, schema)
+        if self.masks != schema.masks:
+            raise RefusedMessageError("A neighbouring head's masks differ from the frozen ones.")
+        roles, factors = len(schema.roles), (len(schema.factors),)
+        shapes = {segment.name: (roles if segment.scope == "role" else 1, segment.size) for segment in schema.segments}
+        parts: list[tuple[Tensor | None, tuple[int, ...]]] = [
+            (self.segments.get(name), shape) for name, shape in shapes.items()
+        ]
+        # The root of a negative count or variance is not finite either.
+        parts += [(self.mass.sqrt(), (roles,))]
+        parts += [(part, factors) for found in self.factors.values() for part in (found.mean, found.variance.sqrt())]
+        if self.degree < 0 or not all(
+            part is not None and part.shape == shape and part.isfinite().all() for part, shape in parts
+        ):
+            raise RefusedMessageError("A neighbouring head's message has parts of the wrong size, or not finite.")

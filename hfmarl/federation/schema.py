@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from hfmarl.causal.acr import factor_acr, policy_acr, value_acr
 from hfmarl.causal.factors import FactorModel
-from hfmarl.causal.masks import Discovery, Masks
+from hfmarl.causal.masks import ACTION, NEIGHBOUR, REWARD, SITE, Discovery, Masks
+from hfmarl.causal.statistics import Columns
+from hfmarl.errors import RefusedMessageError
 from hfmarl.federation.settings import Scope, SegmentScopes
 from hfmarl.learning.network import Architecture
 from hfmarl.learning.settings import ModelSettings
@@ -47,18 +50,25 @@ class Schema(BaseModel):
 
     @classmethod
     def build(cls, layout: Layout, discovery: Discovery, model: ModelSettings, scopes: SegmentScopes) -> "Schema":
-        return cls(
-            roles=layout.agents,
-            variables=layout.variables,
-            reward=layout.reward,
-            actions=layout.action_mask.shape[1],
-            context=layout.context.shape[1],
-            slots=(1, *(table.shape[1] for table in hop_tables(layout.neighbours, model.kappa))),
-            masks=discovery.masks,
-            factor_model=FactorModel.fit(discovery, factor_acr(discovery.masks, policy_acr(discovery.masks))),
-            hidden=tuple(model.hidden),
-            scopes=scopes,
-        )
+        factor_model = FactorModel.fit(discovery, factor_acr(discovery.masks, policy_acr(discovery.masks)))
+        return cls(**_configured(layout, model, scopes), masks=discovery.masks, factor_model=factor_model)
+
+    def require_fit(self, layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> None:
+        """Refuse a schema from elsewhere unless it describes this member's own scenario and model."""
+        for name, value in _configured(layout, model, scopes).items():
+            if getattr(self, name) != value:
+                raise RefusedMessageError(f"The schema is for another model: its {name} setting differs.")
+        causes = [*(variable.name for variable in self.variables), ACTION]
+        parents = {*causes, *(NEIGHBOUR + name for name in causes), SITE}
+        if list(self.masks) != [*causes[:-1], REWARD] or not all(parents >= set(row) for row in self.masks.values()):
+            raise RefusedMessageError("The schema's masks name variables that this scenario lacks.")
+        factors, count = self.factor_model, len(self.factor_model.names)
+        if (
+            factors.names != factor_acr(self.masks, policy_acr(self.masks))
+            or [len(row) for row in factors.weights] != [Columns.of(layout).total] * count
+            or (len(factors.offsets), len(factors.residual_variances)) != (count, count)
+        ):
+            raise RefusedMessageError("The schema's factor model does not fit its masks.")
 
     @cached_property
     def digest(self) -> str:
@@ -114,3 +124,17 @@ class Schema(BaseModel):
 
     def initial_weights(self, generator: torch.Generator) -> Tensor:
         return torch.cat([self.actor.initial_weights(generator), self.critic.initial_weights(generator)])
+
+
+def _configured(layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> dict[str, Any]:
+    """The part of a schema that follows from settings, and owes nothing to discovery."""
+    return {
+        "roles": layout.agents,
+        "variables": layout.variables,
+        "reward": layout.reward,
+        "actions": layout.action_mask.shape[1],
+        "context": layout.context.shape[1],
+        "slots": (1, *(table.shape[1] for table in hop_tables(layout.neighbours, model.kappa))),
+        "hidden": tuple(model.hidden),
+        "scopes": scopes,
+    }

@@ -1,8 +1,11 @@
 """Clipping and noise: the one place where anything computed from episodes becomes releasable."""
 
+import math
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +22,12 @@ NORM_MARGIN = 1e-6
 def seeded_noise(generator: torch.Generator) -> NoiseSource:
     """For simulation only: whoever knows the seed can take this noise off again."""
     return lambda shape: torch.randn(shape, generator=generator, dtype=torch.float64)
+
+
+def system_noise(shape: torch.Size) -> Tensor:
+    """For devices: every draw takes 52 fresh bits from the operating system, and no seed exists."""
+    bits = np.frombuffer(secrets.token_bytes(8 * math.prod(shape)), np.uint64) >> np.uint64(12)
+    return torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52)).view(shape)
 
 
 def clip_weights(norms: Tensor, clip: float | None) -> Tensor:

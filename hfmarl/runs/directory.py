@@ -4,14 +4,13 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from torch import Tensor
 
 import hfmarl
@@ -21,7 +20,7 @@ from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import to_toml
 from hfmarl.section import validate
 
-MANIFEST, LOCK = "run.json", ".lock"
+MANIFEST = "run.json"
 CHECKPOINTS_KEPT = 2
 SETTINGS_NOTE = "# A copy of this run's settings, to start another run from. `hfmarl resume` reads run.json.\n\n"
 
@@ -75,25 +74,12 @@ class Run:
             raise UserError(f"{self.path} already holds a run. Choose another --out, or use `hfmarl resume` on it.")
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Choose a new or empty folder for --out.")
-        leftovers = {LOCK, MANIFEST + storage.PARTIAL_SUFFIX}
+        leftovers = {storage.LOCK, MANIFEST + storage.PARTIAL_SUFFIX}
         if self.path.is_dir() and any(entry.name not in leftovers for entry in self.path.iterdir()):
             raise UserError(f"{self.path} is not empty. Choose a new or empty folder for --out.")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the only process that writes here."""
-        lock = FileLock(self.path / LOCK)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another process is working on {self.path}. Wait for it, or stop it.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return storage.exclusively(self.path)
 
     def create(self, settings: Settings) -> None:
         self.require_vacant()

@@ -1,8 +1,10 @@
 """A trained policy: saved with a run, and loaded to act on single observations."""
 
+import math
 import os
 from collections.abc import Mapping
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -104,6 +106,9 @@ class Policy:
         levels = {**self.factors[site], **(given or {})}
         for name in levels.keys() - self.factors[site].keys():
             raise UserError(f"The policy has no factor {name!r}. Its factors are {list(self.factors[site])}.")
+        for name, level in levels.items():
+            if not (isinstance(level, Real) and math.isfinite(level)):
+                raise UserError(f"The factor {name} should be a finite number, not {level!r}.")
         return tuple(factor.to_scaled(levels[factor.name]) for factor in self._schema.factors)
 
     def _build_actor(

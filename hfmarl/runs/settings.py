@@ -1,7 +1,7 @@
 """All settings of a run."""
 
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
@@ -17,8 +17,6 @@ from hfmarl.worlds.settings import Site, SitesSettings, WirelessSettings
 class SimulationSettings(Section):
     """The virtual clock, and how results are measured. Times are in virtual seconds."""
 
-    episode_seconds: float = Field(0.04, gt=0, le=1e6)
-    """How long an episode lasts."""
     compute_seconds: float = Field(1.0, ge=0, le=1e9)
     """The median follower's time to compute an update."""
     delay_seconds: float = Field(0.1, ge=0, le=1e9)
@@ -29,6 +27,19 @@ class SimulationSettings(Section):
     """Agent-steps of fresh episodes behind the target's reward, and behind each baseline's."""
     threads: int = Field(0, ge=0, le=1024)
     """Cores to use; 0 takes all that are available. The result does not depend on it."""
+
+
+class DeploySettings(Section):
+    """What `hfmarl deploy init` writes. A simulation ignores these."""
+
+    devices_per_site: int = Field(2, ge=1, le=10_000)
+    """A site's agents are split in order over this many devices, or one each if there are fewer."""
+    plant: str = Field("trial", pattern=r"^(trial|[\w.]+:\w+)$")
+    """The driver of the real plant as "module:class", or "trial" for a simulated site served over the network."""
+    step_deadline: float = Field(2.0, gt=0, le=1e6)
+    """Seconds from sensing to acting. A device that would miss it applies its safe controller."""
+    stall_seconds: float = Field(90.0, gt=0, le=1e9)
+    """A head that has made no progress for this long, beyond the time its episodes take, says why."""
 
 
 class Settings(Section):
@@ -43,6 +54,7 @@ class Settings(Section):
     discovery: DiscoverySettings = DiscoverySettings()
     adapt: AdaptSettings = AdaptSettings()
     simulation: SimulationSettings = SimulationSettings()
+    deploy: DeploySettings = DeploySettings()
 
     @model_validator(mode="after")
     def _sites_fit_the_scenario(self) -> Self:
@@ -60,6 +72,16 @@ class Settings(Section):
     @property
     def guarantee(self) -> Guarantee | None:
         return Guarantee.of(self.privacy, followers_per_site=self.scenario.agent_count)
+
+    def privacy_summary(self) -> dict[str, Any]:
+        guarantee = self.guarantee
+        return {
+            "epsilon": guarantee.epsilon if guarantee else None,
+            "delta": guarantee.delta if guarantee else None,
+            "unit": "episode" if guarantee else None,
+            "followers_per_site": self.scenario.agent_count,
+            "noise_multiplier": guarantee.noise_multiplier(releases=self.train.passes) if guarantee else 0.0,
+        }
 
     @property
     def batches(self) -> int:

@@ -4,18 +4,20 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hfmarl.errors import UserError
 
 FORMAT = 1
+LOCK = ".lock"
 PARTIAL_SUFFIX = ".partial"
 
 
@@ -40,6 +42,23 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         with contextlib.suppress(OSError):
             partial.unlink()
         raise UserError(f"Cannot write {path}: {error.strerror}. What was saved before is intact.") from None
+
+
+@contextlib.contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """Be the only process that writes in a folder."""
+    lock = FileLock(folder / LOCK)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is working on {folder}. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write to {folder}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def require_known_format(details: Mapping[str, Any], path: Path) -> None:

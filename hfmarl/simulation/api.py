@@ -9,7 +9,6 @@ from typing import Any
 from hfmarl.runs.directory import Run
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import Overrides, load_settings
-from hfmarl.runs.summary import privacy_summary
 from hfmarl.simulation.job import Job, Progress
 from hfmarl.simulation.memory import needed_bytes, require_memory
 from hfmarl.simulation.plant import SimulatedPlant, workers
@@ -89,6 +88,7 @@ def check(
         "target": settings.target.name,
         "rounds": settings.train.rounds,
         "episodes_per_site": settings.episodes_per_site,
+        "plant_seconds": settings.episodes_per_site * settings.scenario.episode_seconds,
         "memory_bytes": round(needed_bytes(settings)),
-        "privacy": privacy_summary(settings),
+        "privacy": settings.privacy_summary(),
     }

@@ -22,7 +22,7 @@ DOWNLOAD_SHARE_OF_DEADLINE = 0.25
 class Clock:
     def __init__(self, settings: Settings, followers: int) -> None:
         self._settings = settings
-        self._playing = settings.train.episodes * settings.simulation.episode_seconds
+        self._playing = settings.train.episodes * settings.scenario.episode_seconds
         self._period = self._playing + settings.federation.deadline * (1 + DOWNLOAD_SHARE_OF_DEADLINE)
         medians = [settings.simulation.compute_seconds, *[settings.simulation.delay_seconds] * 2]
         pace, link = self._log_normal(stream(settings.seed, "pace"), (2, followers), settings.simulation.spread)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.factors import Estimate
 from hfmarl.causal.statistics import Moments
 from hfmarl.federation.agreement import Agreement
@@ -29,12 +29,12 @@ class Groundwork:
     bytes_sent: dict[str, int]
 
     def to_json(self) -> dict[str, Any]:
-        factors = {site: [found.mean.tolist(), found.variance.tolist()] for site, found in self.factors.items()}
+        factors = {site: found.to_lists() for site, found in self.factors.items()}
         return {"schema": self.schema.model_dump(mode="json"), "factors": factors, "bytes": self.bytes_sent}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Groundwork":
-        factors = {site: Estimate(*map(torch.tensor, parts)) for site, parts in stored["factors"].items()}
+        factors = {site: Estimate.from_lists(parts) for site, parts in stored["factors"].items()}
         return cls(Schema.model_validate(stored["schema"]), factors, stored["bytes"])
 
 
@@ -48,7 +48,7 @@ def lay_groundwork(settings: Settings, layout: Layout, plant: SimulatedPlant) ->
         return dict(zip(sites, zip(*(tensor.split(agents) for tensor in tensors), strict=True), strict=True))
 
     uploads = by_site(*vars(moments).values())
-    heads = [Agreement(site, Moments(*uploads[site]), all_sites=sites) for site in sites]
+    heads = [Agreement({site: Evidence.of_site(Moments(*uploads[site]))}, all_sites=sites) for site in sites]
     peer_bytes = _spread_evidence(heads, settings.federation.topology)
     schema, *others = (head.schema(layout, settings.model, settings.federation.segments) for head in heads)
     for other in others:

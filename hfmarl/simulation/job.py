@@ -3,15 +3,11 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
-from hfmarl.causal.factors import Estimate
 from hfmarl.runs import storage
 from hfmarl.runs.directory import Run
 from hfmarl.runs.metrics import Metrics
-from hfmarl.runs.policy import save_policy
-from hfmarl.runs.report import render_report
-from hfmarl.runs.summary import acr_summary, factor_summary, privacy_summary
+from hfmarl.runs.results import Outcome, write_results
 from hfmarl.simulation.groundwork import Groundwork, lay_groundwork
 from hfmarl.simulation.plant import SimulatedPlant, Workers
 from hfmarl.simulation.target import TargetSite
@@ -42,6 +38,7 @@ class Job:
             purpose="sources",
         )
         self._metrics, self._train_seconds = Metrics(), 0.0
+        self._steps_per_slot = len(plant.roles) * scenario.layout.episode_length
         if checkpoint is None:
             progress("Discovering masks and factors", 0, settings.train.rounds)
             self._groundwork = lay_groundwork(settings, scenario.layout, plant)
@@ -80,21 +77,22 @@ class Job:
             self._progress(f"Training{reward}", done, rounds)
 
     def finish(self) -> None:
-        run, head, settings = self._run, self._head, self._settings
+        settings = self._settings
         self._progress("Scoring the baselines", settings.train.rounds, settings.train.rounds)
-        factors = {**self._groundwork.factors, settings.target.name: self._target_factors}
-        summary = self._summary(factors)
-        save_policy(
-            run,
-            head.schema,
-            by_role=head.weights_by_role(),
-            default=head.default_weights(),
-            factors={site: estimate.mean for site, estimate in factors.items()},
-            target=settings.target.name,
+        counters = {name: int(count) for name, count in self._training.counters.items()}
+        outcome = Outcome(
+            head=self._head,
+            factors={**self._groundwork.factors, settings.target.name: self._target_factors},
+            metrics=self._metrics,
+            baselines=self._target.baselines(),
+            random_reward=self._target.random_reward(),
+            agent_steps=settings.batches * settings.train.episodes * self._steps_per_slot,
+            episodes_per_site=settings.episodes_per_site,
+            follower_updates=counters["follower_updates"],
+            train_seconds=self._train_seconds,
+            bytes_sent={link: counters[link] for link in ("uplink", "downlink", "peer")},
         )
-        storage.write_atomically(run.path / "metrics.csv", self._metrics.to_csv())
-        storage.write_atomically(run.path / "report.html", render_report(summary, self._metrics))
-        storage.write_json(run.path / "summary.json", summary)
+        write_results(self._run, outcome)
 
     def _save(self) -> None:
         details = {"groundwork": self._groundwork.to_json(), "columns": self._metrics.columns}
@@ -104,31 +102,3 @@ class Job:
             {**details, "seconds": self._train_seconds},
         )
         storage.write_atomically(self._run.path / "metrics.csv", self._metrics.to_csv())
-
-    def _summary(self, factors: dict[str, Estimate]) -> dict[str, Any]:
-        settings, schema, counters = self._settings, self._head.schema, self._training.counters
-        steps, reward = settings.scenario.episode_length, self._metrics.series("target_reward")[-1]
-        followers = settings.scenario.agent_count * len(settings.sources)
-        return {
-            "scenario": settings.scenario.name,
-            "seed": settings.seed,
-            "schema": schema.digest,
-            "rounds": settings.train.rounds,
-            "episodes_per_site": settings.episodes_per_site,
-            "agent_steps": settings.batches * settings.train.episodes * steps * followers,
-            "follower_updates": int(counters["follower_updates"]),
-            "train_seconds": self._train_seconds,
-            "target": {
-                "name": settings.target.name,
-                "reward": reward,
-                "episode_return": reward * steps,
-                "random_reward": self._target.random_reward(),
-                "adaptation_episodes": settings.adapt.episodes,
-            },
-            "baselines": self._target.baselines(),
-            "acr": acr_summary(schema),
-            "masks": schema.masks,
-            "factors": {site: factor_summary(schema, estimate) for site, estimate in factors.items()},
-            "bytes": {link: int(counters[link]) for link in ("uplink", "downlink", "peer")},
-            "privacy": privacy_summary(settings),
-        }

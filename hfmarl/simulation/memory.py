@@ -53,5 +53,5 @@ def require_memory(settings: Settings) -> None:
     if needed > available:
         raise UserError(
             f"This run needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available. "
-            "Lower scenario.grid, the number of sites.sources, model.hidden, train.passes or simulation.threads."
+            "Free some, or start with a lower scenario.grid, model.hidden or train.passes, or fewer sites.sources."
         )

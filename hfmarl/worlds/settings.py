@@ -28,6 +28,8 @@ class WirelessSettings(Section):
     """Steps that a packet can wait."""
     episode_length: int = Field(10, ge=1, le=1000)
     """Steps in an episode."""
+    step_seconds: float = Field(0.004, gt=0, le=1e6)
+    """How long a step takes at the real plant."""
 
     @model_validator(mode="after")
     def _one_rate_per_access_point(self) -> Self:
@@ -41,6 +43,10 @@ class WirelessSettings(Section):
     @property
     def agent_count(self) -> int:
         return (self.grid + 1) ** 2
+
+    @property
+    def episode_seconds(self) -> float:
+        return self.episode_length * self.step_seconds
 
     @property
     def sizes(self) -> tuple[int, int, int]:
