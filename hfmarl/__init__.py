@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from hfmarl.errors import DivergedError, HfmarlError, UserError
 
 if TYPE_CHECKING:
+    from hfmarl.deployment.driver import Driver
+    from hfmarl.runs.export import export_policy
     from hfmarl.runs.policy import load_policy
     from hfmarl.simulation.api import check, resume, simulate
     from hfmarl.worlds.parallel_env import make_env
@@ -13,9 +15,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "DivergedError",
+    "Driver",
     "HfmarlError",
     "UserError",
     "check",
+    "export_policy",
     "load_policy",
     "make_env",
     "resume",
@@ -24,6 +28,8 @@ __all__ = [
 
 # Loaded on first use, so that `import hfmarl` does not pay for torch.
 _HOMES = {
+    "Driver": "hfmarl.deployment.driver",
+    "export_policy": "hfmarl.runs.export",
     "check": "hfmarl.simulation.api",
     "load_policy": "hfmarl.runs.policy",
     "make_env": "hfmarl.worlds.parallel_env",

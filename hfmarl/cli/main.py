@@ -7,19 +7,12 @@ from typing import Annotated
 import typer
 
 import hfmarl
-from hfmarl.cli import output
+from hfmarl.cli import deploy, members, output
+from hfmarl.cli.export import export
+from hfmarl.cli.options import Json, Out, Overrides, Scenario, Seed, command_group
 from hfmarl.runs.wording import privacy_sentence
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Scenario = Annotated[str, typer.Argument(help="A built-in scenario (wireless) or a TOML settings file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as privacy.epsilon=2. Repeatable."),
-]
-Seed = Annotated[int | None, typer.Option(help="The run's seed, in place of the one in the settings.")]
-Out = Annotated[Path | None, typer.Option(metavar="DIR", help="A new or empty folder. Default: one under runs/.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+app = command_group()
 
 
 def _print_version(asked: bool) -> None:
@@ -109,3 +102,9 @@ def check(
             "Privacy": privacy_sentence(plan["privacy"]),
         }
     )
+
+
+app.add_typer(deploy.app, name="deploy")
+app.add_typer(members.policy, name="policy")
+for command in (members.head, members.follower, members.site, members.status, export):
+    app.command()(command)

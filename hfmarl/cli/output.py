@@ -21,7 +21,7 @@ INTERRUPTED = 130
 LOGGED_STEPS = 10
 
 
-def _console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> Console:
     # Paths and site names are the user's text, never markup.
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
@@ -44,20 +44,20 @@ def plain_errors(run: "Run | None" = None) -> Iterator[None]:
 @contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     """A live bar in a terminal, and a line for each tenth of the run in a log."""
-    console = _console(stderr=True)
+    screen = console(stderr=True)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(),
     )
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
         task = bar.add_task("Starting", total=None)
 
         def show(activity: str, done: int, rounds: int) -> None:
             bar.update(task, description=activity, completed=done, total=rounds)
-            if not console.is_terminal and done % -(-rounds // LOGGED_STEPS) == 0:
-                console.print(f"[{done}/{rounds}] {activity}")
+            if not screen.is_terminal and done % -(-rounds // LOGGED_STEPS) == 0:
+                screen.print(f"[{done}/{rounds}] {activity}")
 
         yield show
 
@@ -67,18 +67,18 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 def print_facts(facts: Mapping[str, str]) -> None:
-    console = _console()
-    if not console.is_terminal:
+    screen = console()
+    if not screen.is_terminal:
         # One fact on each line, for grep.
         for label, text in facts.items():
-            console.print(f"{label:<12}{text}", soft_wrap=True)
+            screen.print(f"{label:<12}{text}", soft_wrap=True)
         return
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
     for label, text in facts.items():
         grid.add_row(label, text)
-    console.print(grid)
+    screen.print(grid)
 
 
 def print_result(run: "Run", *, as_json: bool) -> None:
@@ -90,5 +90,5 @@ def print_result(run: "Run", *, as_json: bool) -> None:
     table.add_column("Reward per agent-step", justify="right")
     for row, (name, reward) in enumerate(wording.scores(summary)):
         table.add_row(name, f"{reward:.4f}", style=None if row else "bold")
-    _console().print(f"At the unseen site {summary['target']['name']!r}, measured in the clear:", table, sep="\n")
+    console().print(f"At the unseen site {summary['target']['name']!r}, measured in the clear:", table, sep="\n")
     print_facts({**wording.facts(summary), "Report": str(run.path / "report.html")})

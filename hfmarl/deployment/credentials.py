@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 import os
+import re
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ PEM = serialization.Encoding.PEM
 VALID_FROM = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 MEMBER_DAYS = 825
 AUTHORITY_DAYS = 7300
-RENEW = "Renew it with `hfmarl deploy enrol`, or set this host's clock if that is wrong."
+RENEW = "Renew it with `hfmarl deploy keygen` and `hfmarl deploy enrol`, or set this host's clock if that is wrong."
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,9 @@ class Credentials:
         if expiry < datetime.datetime.now(datetime.UTC):
             return f"{self.certificate} expired on {expiry:%Y-%m-%d}. {RENEW}"
         return None
+
+    def public_key(self) -> str:
+        return public_key_of(ssl.PEM_cert_to_DER_cert(self.certificate.read_text()))
 
     def make_key(self) -> bytes:
         """Write a new private key, and return a signing request for it."""
@@ -123,7 +127,7 @@ class Authority:
         certificate = builder.sign(key, hashes.SHA384())
         member.certificate.write_bytes(certificate.public_bytes(PEM))
         member.authority.write_bytes(own.authority.read_bytes())
-        return public_key_of(certificate.public_bytes(serialization.Encoding.DER))
+        return member.public_key()
 
 
 def public_key_of(der_certificate: bytes) -> str:
@@ -170,6 +174,14 @@ def _write_key(path: Path) -> ec.EllipticCurvePrivateKey:
 def _name(common: str, kind: str | None = None) -> x509.Name:
     unit = [x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, kind)] if kind else []
     return x509.Name([*unit, x509.NameAttribute(NameOID.COMMON_NAME, common)])
+
+
+def require_host_name(host: str) -> None:
+    is_name = isinstance(_host_name(host), x509.DNSName) if host.isascii() else True
+    if host in ("0.0.0.0", "::") or (is_name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}", host)):
+        raise UserError(
+            f"{host!r} is not a host name or an IP address that other members could call. Leave any port out."
+        )
 
 
 def _host_name(host: str) -> x509.GeneralName:

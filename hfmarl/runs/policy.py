@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hfmarl.errors import UserError, suggest
 from hfmarl.federation.acting import Actors, full_context
+from hfmarl.federation.head import Head
 from hfmarl.federation.schema import Schema
 from hfmarl.runs import storage
 from hfmarl.runs.directory import Run
@@ -21,17 +22,24 @@ FILE = "policy.safetensors"
 CACHED_ACTORS = 16_384
 
 
-def save_policy(
-    run: Run, schema: Schema, *, by_role: Tensor, default: Tensor, factors: Mapping[str, Tensor], target: str
-) -> None:
-    """`factors` holds each site's estimate, in scaled units."""
-    size = schema.actor.size
+def save_policy(run: Run, head: Head, *, factors: Mapping[str, Tensor], target: str) -> None:
+    """`factors` holds each site's estimate, in scaled units. The segments, critic included, let training go on."""
+    size = head.schema.actor.size
     details = {
-        "schema": schema.model_dump(mode="json"),
+        "schema": head.schema.model_dump(mode="json"),
         "factors": {site: estimate.tolist() for site, estimate in factors.items()},
         "target": target,
     }
-    storage.write_tensors(run.path / FILE, {"by_role": by_role[:, :size], "default": default[:size]}, details)
+    actors = {"by_role": head.weights_by_role()[:, :size], "default": head.default_weights()[:size]}
+    storage.write_tensors(run.path / FILE, {**actors, **head.segments}, details)
+
+
+def load_model(run: Run) -> tuple[Schema, dict[str, Tensor]]:
+    """The schema and a head's segments, to start another federation from."""
+    run.require_finished()
+    tensors, details = storage.read_tensors(run.path / FILE)
+    schema = Schema.model_validate(details["schema"])
+    return schema, {segment.name: tensors[segment.name] for segment in schema.segments}
 
 
 def load_policy(run: str | os.PathLike[str], *, seed: int | None = None, new_graph: bool = False) -> "Policy":

@@ -24,7 +24,7 @@ def load_settings(scenario: str | os.PathLike[str], overrides: Overrides = (), s
     values = {"scenario": {"name": name}} if name in SCENARIO_NAMES else _read_file(Path(name))
     if isinstance(overrides, str):
         overrides = [overrides]
-    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [_parse(text) for text in overrides]
+    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [parse_override(text) for text in overrides]
     for key, value in pairs if seed is None else [*pairs, ("seed", seed)]:
         _assign(values, key, _plain(value))
     try:
@@ -54,7 +54,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _parse(text: str) -> tuple[str, Any]:
+def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals):
         raise UserError(f"--set takes key=value, such as privacy.epsilon=2, not {text!r}.")

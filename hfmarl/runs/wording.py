@@ -6,13 +6,14 @@ from typing import Any
 from rich.filesize import decimal
 
 
-def privacy_sentence(privacy: Mapping[str, Any]) -> str:
+def privacy_sentence(privacy: Mapping[str, Any], *, deployed: bool = False) -> str:
     if privacy["epsilon"] is None:
         return "Privacy is off: updates carry no noise, and nothing is guaranteed."
     # In full: a rounded ε could be smaller than the true one.
     epsilon = repr(privacy["epsilon"]).removesuffix(".0")
+    opening = "Everything" if deployed else "Deployed with these settings, everything"
     return (
-        f"Deployed with these settings, everything that a site's {privacy['followers_per_site']} followers record "
+        f"{opening} that a site's {privacy['followers_per_site']} followers record "
         f"in any one episode is hidden from all heads and other sites at ε = {epsilon}, δ = {privacy['delta']!r}."
     )
 
@@ -33,7 +34,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
     kept, dropped = (", ".join(acr[f"{fate}_variables"]) or "none" for fate in ("kept", "dropped"))
     up, down, peer = (decimal(sent[link]) for link in ("uplink", "downlink", "peer"))
     lines = {
-        "Privacy": privacy_sentence(summary["privacy"]),
+        "Privacy": privacy_sentence(summary["privacy"], deployed="round_trip_seconds" in summary),
         "ACR": f"An actor reads {acr['kept']} of {acr['raw']} state inputs. Kept: {kept}. Dropped: {dropped}.",
         "Adaptation": f"No training; factors from {target['adaptation_episodes']:,} episodes: {factors}."
         if factors

@@ -1,0 +1,85 @@
+"""Members' statuses as tables."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from hfmarl.cli.output import console
+from hfmarl.runs.wording import privacy_sentence
+
+Status = Mapping[str, Any]
+LOG_SECONDS = 15.0
+
+
+def _state(status: Status) -> str:
+    if not status["running"]:
+        return "not running"
+    return "finished" if status.get("finished") else status.get("task", "running")
+
+
+def _detail(status: Status) -> str:
+    if "rounds" in status:
+        up, down, peer = (decimal(status["counts"][link]) for link in ("uplink", "downlink", "peer"))
+        return f"round {status['round']}/{status['rounds']}; {up} up, {down} down, {peer} to peers"
+    if "updates" in status:
+        return (
+            f"version {status['version']}; {status['episodes']:,} episodes, {status['updates']:,} uploads, "
+            f"{status['fallback_steps']:,} safe steps"
+        )
+    if "playing" in status:
+        reward = f"; reward {status['rewards'][-1][2]:.3f}" if status["rewards"] else ""
+        return f"slot {status['next_slot']:,}; {len(status['playing'])} devices{reward}"
+    return ""
+
+
+def _overview(statuses: Sequence[Status]) -> Group:
+    table = Table("Member", "Site", "State", "Progress", box=None)
+    for status in statuses:
+        table.add_row(*map(Text, (status["name"], status.get("site", ""), _state(status), _detail(status))))
+    problems = [Text(f"{status['name']}: {text}", "yellow") for status in statuses for text in status["problems"]]
+    return Group(table, *problems)
+
+
+def print_statuses(statuses: Sequence[Status]) -> None:
+    screen = console()
+    screen.print(_overview(statuses))
+    members = {name: member for status in statuses for name, member in status.get("members", {}).items()}
+    if members:
+        table = Table("Device, as its head sees it", "Followers", "Last contact", "Version", "Staleness", box=None)
+        for name, member in members.items():
+            contact = "never" if member["seconds_since_contact"] is None else f"{member['seconds_since_contact']} s ago"
+            table.add_row(
+                *(
+                    Text(str(cell))
+                    for cell in (name, member["followers"], contact, member["version"], member["staleness"])
+                )
+            )
+        screen.print("", table, sep="\n")
+    for privacy in [status["privacy"] for status in statuses if "privacy" in status][:1]:
+        screen.print("", privacy_sentence(privacy, deployed=True), sep="\n")
+
+
+@contextmanager
+def live_status() -> Iterator[Callable[[Mapping[str, Status]], None]]:
+    """A live table in a terminal, and a line now and then in a log."""
+    screen, logged_at = console(stderr=True), -LOG_SECONDS
+
+    def log(statuses: Mapping[str, Status]) -> None:
+        nonlocal logged_at
+        if time.monotonic() - logged_at >= LOG_SECONDS:
+            logged_at = time.monotonic()
+            heads = [f"{name} {_state(s)} {s['round']}/{s['rounds']}" for name, s in statuses.items() if "rounds" in s]
+            screen.print("; ".join(heads) or f"Starting {len(statuses)} members", soft_wrap=True)
+
+    if not screen.is_terminal:
+        yield log
+        return
+    with Live(console=screen, auto_refresh=False, transient=True) as live:
+        yield lambda statuses: live.update(_overview(list(statuses.values())), refresh=True)

@@ -1,0 +1,272 @@
+"""One device: it controls its plant, learns in the background, and answers its head."""
+
+import logging
+import math
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hfmarl.deployment.bundle import DeviceBundle
+from hfmarl.deployment.codec import Arrays, decode, encode
+from hfmarl.deployment.device_model import DeviceModel
+from hfmarl.deployment.device_store import Control, LedgerFile, Outgoing
+from hfmarl.deployment.driver import Driver
+from hfmarl.deployment.hub import patience
+from hfmarl.deployment.plant import CutShortError, DevicePlant
+from hfmarl.deployment.protocol import Order, Reply, Survey, Upload, survey_slots
+from hfmarl.errors import RefusedMessageError, UserError
+from hfmarl.federation.explorers import Explorers
+from hfmarl.federation.followers import Followers
+from hfmarl.federation.gradients import Experience, Models
+from hfmarl.federation.messages import require_schema
+from hfmarl.privacy.ledger import Ledger
+from hfmarl.privacy.mechanism import system_noise
+
+log = logging.getLogger("hfmarl")
+POLL_SECONDS = 2.0
+# A trial site with nothing to learn would otherwise spin.
+TRIAL_PAUSE_SECONDS = 1.0
+# Uploads leave on ticks of this share of the deadline, which hides small differences in computing time.
+TICK_SHARE_OF_DEADLINE = 0.25
+
+
+class Device:
+    """`run` is the control loop, and `answer` is called from the thread that talks to the head."""
+
+    def __init__(self, bundle: DeviceBundle, driver: Driver, stop: threading.Event) -> None:
+        self._bundle, self._settings, self._stop = bundle, bundle.settings, stop
+        self._ledger_file, self._ledger = LedgerFile(bundle), Ledger(bundle.settings.guarantee)
+        self._problems: dict[str, str | None] = {}
+        self._outbox: Outgoing | None = None
+        self._may_release = True
+        try:
+            self._ledger.next_slot, self._outbox = self._ledger_file.read()
+        except UserError as error:
+            self._may_release = False
+            self._problems["ledger"] = f"{error} The device acts, but releases nothing until that file is restored."
+        self.plant = DevicePlant(bundle, driver, next_slot=self._ledger.next_slot, stop=stop)
+        self.plant.interrupted = lambda: Control.read(bundle) != self._control
+        self.model, self._control = DeviceModel(bundle, self.plant, self._ledger), Control.read(bundle)
+        self.model.restore(self._control.version)
+        self._order = Order(serial=0, task="wait")
+        self._closed_task: int | None = None
+        self._changed, self._model_lock = threading.Condition(), threading.Lock()
+        self._learner = ThreadPoolExecutor(1)
+        self._learning: Future[None] | None = None
+        self._updates = 0
+
+    def note(self, topic: str, problem: str | None) -> None:
+        self._problems[topic] = problem
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "task": "frozen" if self._control.frozen else self._order.task,
+            "version": self.model.version,
+            "episodes": self.plant.episodes,
+            "fallback_steps": self.plant.fallbacks,
+            "updates": self._updates,
+            "spent_slots": self._ledger.next_slot,
+            "problems": [problem for problem in (*self._problems.values(), self.plant.problem) if problem],
+        }
+
+    def answer(self, payload: bytes) -> bytes:
+        """Take an order, and reply once there is an upload or a short while has passed."""
+        try:
+            self._take(*decode(self._bundle.federation, payload, Order))
+            self.note("order", None)
+        except RefusedMessageError as error:
+            self.note("order", f"An order from the head was refused. {error}")
+            self._stop.wait(POLL_SECONDS / 2)
+            return encode(self._bundle.federation, self._reply(refused=True))
+        with self._changed:
+            since = time.monotonic()
+            self._changed.wait_for(lambda: self._outbox is not None, POLL_SECONDS)
+            outgoing, held_ms = self._outbox, int(1000 * (time.monotonic() - since))
+            reply = self._reply(upload=outgoing.upload if outgoing else None, held_ms=held_ms)
+        return encode(self._bundle.federation, reply, outgoing.tensors if outgoing else None)
+
+    def _reply(self, *, upload: Upload | None = None, refused: bool = False, held_ms: int = 0) -> Reply:
+        return Reply(
+            next_slot=self.plant.next_slot,
+            digest=self.model.schema.digest if self.model.schema else None,
+            version=self.model.version,
+            closed_task=self._closed_task,
+            refused=refused,
+            held_ms=held_ms,
+            upload=upload,
+        )
+
+    def _take(self, order: Order, arrays: Arrays) -> None:
+        if order.serial < self._order.serial:
+            raise RefusedMessageError("It is older than one already taken.")
+        if order.full_schema is not None:
+            self.model.adopt_schema(order.full_schema)
+        if self.model.schema is not None and order.task != "wait":
+            require_schema(order.digest or "", self.model.schema)
+        # While the learner has the weights, the download waits for the head's next order.
+        if self._model_lock.acquire(blocking=False):
+            try:
+                if not self._control.frozen:
+                    if order.version is not None and self.model.schema:
+                        self.model.download(order.version, arrays)
+                    self._save()
+            finally:
+                self._model_lock.release()
+        with self._changed:
+            self._order = order
+            if self._outbox is not None and self._outbox.upload.end_slot <= order.received_to:
+                self._outbox = None
+            self._changed.notify_all()
+
+    def run(self) -> None:
+        try:
+            while not self._stop.is_set():
+                with suppress(CutShortError):
+                    self._turn()
+        finally:
+            self._learner.shutdown()
+            with self._model_lock:
+                self._save(now=not self._control.frozen)
+
+    def _turn(self) -> None:
+        self._obey(Control.read(self._bundle))
+        order, acting = self._order, self.model.acting
+        self.plant.resting_actor = partial(acting.actors.act, self.plant.link) if acting else None
+        self.plant.purpose = order.task
+        if (order.task == "moments" or order.task == "factors") and order.first_slot != self._closed_task:
+            self._survey(order.task, order.first_slot)
+        elif acting is None or self.model.followers is None:
+            self.plant.rest()
+            self._pause(order)
+        elif order.task == "train" and not self._bundle.joins_late:
+            self._train(self.model.followers, acting, order.progress)
+            if self._control.frozen or not self._may_release:
+                self._pause(order)
+        else:
+            for _ in self.plant.play(self._current_batch(), self.plant.resting_actor, lambda record: None):
+                pass
+            self._pause(order)
+
+    def _pause(self, order: Order) -> None:
+        if patience(self._bundle):
+            with self._changed:
+                self._changed.wait_for(
+                    lambda: (self._order.task, self._order.first_slot) != (order.task, order.first_slot),
+                    TRIAL_PAUSE_SECONDS,
+                )
+
+    def _obey(self, control: Control) -> None:
+        if control != self._control:
+            with self._model_lock:
+                if control.version is not None:
+                    self.model.restore(control.version)
+                elif control.frozen:
+                    self._save(now=True)
+                self._control = control
+            log.info("operator", extra={"fields": control.model_dump()})
+
+    def _current_batch(self) -> range:
+        """Batches lie on a fixed grid of slots, so the devices of a site agree on them without a word."""
+        size = self._settings.train.episodes
+        first = self.plant.next_slot // size * size
+        return range(first, first + size)
+
+    def _survey(self, kind: Survey, first_slot: int) -> None:
+        """Do a task of random actions over the slots that the head named, unless they have begun or are spent."""
+        slots = survey_slots(kind, first_slot, self._settings, joins_late=self._bundle.joins_late)
+        schema, outgoing = self.model.schema, None
+        explorers = Explorers(self._bundle.scenario.layout, torch.tensor(self._bundle.agents), self.plant, self._ledger)
+        fresh = first_slot >= max(self.plant.next_slot, self._ledger.next_slot)
+        try:
+            # Neighbours hear noised results before the upload exists, so the slots are recorded as spent first.
+            if not (fresh and self._free() and self._record(slots.stop, None)):
+                return
+            tensors: dict[str, Tensor]
+            if kind == "moments":
+                tensors = vars(explorers.moments(slots, system_noise))
+            elif schema is not None:
+                levels, variances = explorers.factor_levels(schema.factor_model, slots, system_noise)
+                tensors = {"levels": levels, "variances": variances}
+            else:
+                return
+            self._wait_for_tick(self.plant.episode_ended_at)
+            outgoing = Outgoing(Upload(kind=kind, first_slot=slots.start, end_slot=slots.stop), tensors)
+            outgoing = outgoing if self._record(slots.stop, outgoing) else None
+        finally:
+            with self._changed:
+                self._closed_task, self._outbox = first_slot, outgoing or self._outbox
+                self._changed.notify_all()
+
+    def _train(self, followers: Followers, acting: Models, progress: float) -> None:
+        slots = self._current_batch()
+        # Even a device that cannot learn from this batch plays it in full, since its neighbours need its values.
+        pieces = list(
+            self.plant.play(
+                slots, self.plant.resting_actor, lambda record: followers.experience(acting, record, progress)[0]
+            )
+        )
+        episodes = sum(piece.objective.actions.shape[2] for piece in pieces)
+        if self._free() and slots.start >= self._ledger.next_slot and 2 * episodes > len(slots):
+            self._learning = self._learner.submit(self._learn, acting, pieces, slots, progress, time.monotonic())
+            self._learning.add_done_callback(self._wake)
+        del pieces
+        with self._changed:
+            self._changed.wait_for(self._settled, patience(self._bundle))
+
+    def _settled(self) -> bool:
+        return self._outbox is None and (self._learning is None or self._learning.done())
+
+    def _free(self) -> bool:
+        return self._may_release and not self._control.frozen and self._settled()
+
+    def _wake(self, learning: Future[None]) -> None:
+        error = learning.exception()
+        self.note("learning", f"An update failed: {error!r}" if error else None)
+        with self._changed:
+            self._changed.notify_all()
+
+    def _learn(self, acting: Models, pieces: list[Experience], slots: range, progress: float, since: float) -> None:
+        with self._model_lock:
+            followers = self.model.followers
+            if followers is None or self._control.frozen:
+                return
+            change = followers.learn(acting, pieces, slots, progress=progress, noise=system_noise)
+            pieces.clear()
+            upload = Upload(kind="change", first_slot=slots.start, end_slot=slots.stop, version=int(change.versions[0]))
+            outgoing = Outgoing(upload, dict(change.segments))
+            recorded = self._record(slots.stop, outgoing)
+            self.model.publish(followers)
+        if recorded:
+            self._wait_for_tick(since)
+            self._updates += 1
+            with self._changed:
+                self._outbox = outgoing
+
+    def _wait_for_tick(self, since: float) -> None:
+        tick = TICK_SHARE_OF_DEADLINE * self._settings.federation.deadline
+        self._stop.wait(since + math.ceil((time.monotonic() - since) / tick) * tick - time.monotonic())
+
+    def _record(self, next_slot: int, outgoing: Outgoing | None) -> bool:
+        """Nothing is sent unless this has put it on the disk."""
+        try:
+            self._ledger_file.write(next_slot, outgoing)
+        except UserError as error:
+            self.note("ledger", f"{error} Nothing is released until it can be written.")
+            return False
+        self.note("ledger", None)
+        if outgoing:
+            log.info("released", extra={"fields": outgoing.upload.model_dump()})
+        return True
+
+    def _save(self, *, now: bool = False) -> None:
+        try:
+            self.model.save(now=now)
+            self.note("policy", None)
+        except UserError as error:
+            self.note("policy", str(error))

@@ -1,0 +1,104 @@
+"""What a device keeps on its disk: the ledger, saved policies and the operator's wishes. Never an episode."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from hfmarl.deployment.bundle import DeviceBundle, load_bundle
+from hfmarl.deployment.protocol import Upload
+from hfmarl.errors import UserError
+from hfmarl.runs import storage
+
+POLICIES_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    upload: Upload
+    tensors: dict[str, Tensor]
+
+
+class LedgerFile:
+    """The guarantee, the slots spent and the last noised upload, in one file that is replaced whole."""
+
+    def __init__(self, bundle: DeviceBundle) -> None:
+        self._path, guarantee = bundle.state_folder / "ledger.safetensors", bundle.settings.guarantee
+        self._guarantee = asdict(guarantee) if guarantee else None
+
+    def write(self, next_slot: int, outgoing: Outgoing | None = None) -> None:
+        upload = outgoing.upload.model_dump() if outgoing else None
+        details = {"guarantee": self._guarantee, "next_slot": next_slot, "upload": upload}
+        storage.write_tensors(self._path, outgoing.tensors if outgoing else {}, details)
+
+    def read(self) -> tuple[int, Outgoing | None]:
+        tensors, details = storage.read_tensors(self._path)
+        if details["guarantee"] != self._guarantee:
+            raise UserError(f"{self._path} was kept under other privacy settings than the bundle now holds.")
+        return details["next_slot"], Outgoing(Upload(**details["upload"]), tensors) if details["upload"] else None
+
+
+class Control(BaseModel):
+    """Set by `hfmarl policy`. A frozen device acts on fixed weights, and neither learns nor explores."""
+
+    frozen: bool = False
+    version: int | None = None
+    """A saved policy to go back to."""
+
+    @staticmethod
+    def _path(bundle: DeviceBundle) -> Path:
+        return bundle.state_folder / "control.json"
+
+    @classmethod
+    def read(cls, bundle: DeviceBundle) -> "Control":
+        try:
+            return cls.model_validate(storage.read_json(cls._path(bundle))) if cls._path(bundle).exists() else cls()
+        except (UserError, ValidationError):
+            # The operator wanted something, and holding still is the safe guess.
+            return cls(frozen=True)
+
+    def write(self, bundle: DeviceBundle) -> None:
+        storage.write_json(self._path(bundle), self.model_dump())
+
+
+class Policies:
+    """The last few states of a device's followers, by the head's version."""
+
+    def __init__(self, bundle: DeviceBundle) -> None:
+        self._folder = bundle.state_folder / "policies"
+
+    def versions(self) -> list[int]:
+        return sorted(int(path.stem) for path in self._folder.glob("[0-9]*.safetensors"))
+
+    def save(self, version: int, tensors: dict[str, Tensor], details: dict[str, Any]) -> None:
+        storage.write_tensors(self._path(version), tensors, details)
+        for old in self.versions()[:-POLICIES_KEPT]:
+            self._path(old).unlink()
+
+    def load(self, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        return storage.read_tensors(self._path(version))
+
+    def _path(self, version: int) -> Path:
+        return self._folder / f"{version:09}.safetensors"
+
+
+def set_frozen(folder: Path, *, frozen: bool) -> None:
+    bundle = load_bundle(folder, DeviceBundle)
+    Control(frozen=frozen, version=Control.read(bundle).version if frozen else None).write(bundle)
+
+
+def roll_back(folder: Path, version: int | None) -> int:
+    """Freeze on a saved policy: the given one, or the one before that which is in use."""
+    bundle = load_bundle(folder, DeviceBundle)
+    saved, control = Policies(bundle).versions(), Control.read(bundle)
+    if version is None:
+        earlier = [other for other in saved if other < (saved[-1] if control.version is None else control.version)]
+        if not earlier:
+            raise UserError(f"{bundle.name} has no earlier policy saved. It has versions {saved}.")
+        version = earlier[-1]
+    if version not in saved:
+        raise UserError(f"{bundle.name} has no policy of version {version} saved. It has versions {saved}.")
+    Control(frozen=True, version=version).write(bundle)
+    return version

@@ -1,0 +1,112 @@
+"""A deployed head before training: masks, the schema and its site's factors."""
+
+import logging
+import time
+
+import torch
+from torch import Tensor
+
+from hfmarl.causal.evidence import Evidence
+from hfmarl.causal.factors import Estimate
+from hfmarl.causal.statistics import Moments
+from hfmarl.deployment.head_state import LOOK_SECONDS, HeadState
+from hfmarl.deployment.protocol import Survey, survey_slots
+from hfmarl.federation.agreement import Agreement
+
+log = logging.getLogger("hfmarl")
+MIN_COVERAGE = 0.7
+MAX_LEAD_BATCHES = 16
+ATTEMPTS_THAT_COUNT_AS_PROGRESS = 2
+
+
+def agree_on_schema(state: HeadState) -> None:
+    """Derive it from every site's evidence, unless a neighbour has it first."""
+    bundle, settings, peers = state.bundle, state.settings, state.peers
+    if peers.schema is not None:
+        return
+    if bundle.trains and bundle.site not in peers.evidence:
+        peers.evidence[bundle.site] = Evidence.of_site(Moments(**_survey(state, "moments")))
+        state.announce("wait")
+    state.wait(
+        lambda: peers.schema is not None or (bundle.trains and peers.evidence.keys() >= set(bundle.sources)),
+        lambda: f"the other heads' discovery at {', '.join(s for s in bundle.sources if s not in peers.evidence)}",
+        episodes=2 * settings.discovery.episodes,
+    )
+    if peers.schema is None:
+        agreement = Agreement(peers.evidence, all_sites=bundle.sources)
+        state.adopt_schema(agreement.schema(bundle.scenario.layout, settings.model, settings.federation.segments))
+    peers.evidence.clear()
+    state.progressed()
+    state.announce("wait")
+
+
+def estimate_factors(state: HeadState) -> None:
+    head, bundle, peers = state.head, state.bundle, state.peers
+    if bundle.site in head.factors:
+        return
+    found = _survey(state, "factors")
+    own = Estimate.of_site(found["levels"], found["variances"].clamp(min=0))
+    if not bundle.trains:
+        # Factors take a round to cross each link, and a source that is down may never send its own.
+        enough_rounds = min(len(bundle.sources), state.settings.train.rounds)
+
+        def has_prior() -> bool:
+            newest = peers.newest()
+            return newest is not None and (
+                len(newest.factors) == len(bundle.sources) or peers.furthest() > enough_rounds
+            )
+
+        state.wait(
+            has_prior,
+            lambda: "the neighbouring head's policy and factors",
+            episodes=state.settings.discovery.factor_episodes + enough_rounds * state.settings.train.episodes,
+        )
+        newest = peers.newest()
+        assert newest is not None
+        head.factors = dict(newest.factors)
+        head.adopt(newest.segments)
+        own = own.given(Estimate.prior([head.factors[site] for site in sorted(head.factors)]))
+    head.factors[bundle.site] = own
+    state.progressed()
+
+
+def _survey(state: HeadState, kind: Survey) -> dict[str, Tensor]:
+    """Have all devices do a task over the same slots, again on fresh ones until every device delivers."""
+    attempt = 0
+    while True:
+        attempt += 1
+        found = _attempt(state, kind, attempt)
+        # Episodes lost to a fault count as zeros, and too many would pass for variables without effect.
+        if found and (kind != "moments" or (found["coverage"] + 4 * found["noise"][:, 1]).min() >= MIN_COVERAGE):
+            return found
+        log.warning("survey repeated", extra={"fields": {"task": kind, "attempt": attempt}})
+        state.wait_until(time.monotonic() + LOOK_SECONDS, lambda: False)
+
+
+def _attempt(state: HeadState, kind: Survey, attempt: int) -> dict[str, Tensor] | None:
+    members, settings = state.cluster.members.values(), state.settings
+
+    def slots_reached() -> list[int]:
+        return [member.reply.next_slot for member in members if member.reply]
+
+    state.wait(lambda: len(slots_reached()) == len(members), state.cluster.explain_silence)
+    # The lead gives the order time to reach every device before the first slot begins.
+    lead = min(2 ** (attempt - 1), MAX_LEAD_BATCHES) * settings.train.episodes
+    slots = survey_slots(kind, max(slots_reached()) + lead, settings, joins_late=not state.bundle.trains)
+    for member in members:
+        member.survey = None
+    state.announce(kind, slots.start)
+    reached = slots.start
+
+    def all_closed() -> bool:
+        nonlocal reached
+        if reached < min(slots_reached()) <= slots.stop and attempt <= ATTEMPTS_THAT_COUNT_AS_PROGRESS:
+            reached = min(slots_reached())
+            state.progressed()
+        return all(member.reply and member.reply.closed_task == slots.start for member in members)
+
+    state.wait(all_closed, state.cluster.explain_silence, episodes=lead)
+    parts = [member.survey for member in members if member.survey is not None]
+    return (
+        {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if len(parts) == len(members) else None
+    )

@@ -1,0 +1,96 @@
+"""A deployed head's rounds on the wall clock. It only moves messages and time; `Head` does the math."""
+
+import logging
+import time
+
+from hfmarl.deployment.head_state import HeadState
+
+log = logging.getLogger("hfmarl")
+# A device is waited for until it has missed this many versions, and a neighbour's message is used up to this late.
+GRACE = 3
+
+
+def train(state: HeadState) -> None:
+    settings, record, cluster, peers = state.settings, state.record, state.cluster, state.peers
+
+    def behind() -> bool:
+        return peers.furthest() > record.round + 1
+
+    def everyone_is_in() -> bool:
+        recent = int(state.head.version) - GRACE
+        return all(name in cluster.inbox or m.last_upload_version < recent for name, m in cluster.members.items())
+
+    if record.round < settings.train.rounds:
+        peers.post(record.round, state.head.peer_message())
+        state.announce("train")
+    while record.round < settings.train.rounds:
+        # With no uploads of its own, a head still keeps up with its neighbours, and relays between them.
+        state.wait(
+            lambda: bool(cluster.inbox) or behind(), cluster.explain_silence, episodes=2 * settings.train.episodes
+        )
+        if cluster.inbox:
+            state.wait_until(cluster.first_upload_at + settings.federation.deadline, everyone_is_in)
+            state.progressed()
+        applied = _apply_uploads(state)
+        record.batches += 1
+        if record.batches % settings.federation.interval == 0 or behind():
+            _exchange(state)
+        state.announce("train" if record.round < settings.train.rounds else "act")
+        for fields in applied:
+            log.info("applied", extra={"fields": fields})
+    # One past the last round marks the final model, for sites that join and heads that fell behind.
+    peers.post(settings.train.rounds + 1, state.head.peer_message())
+
+
+def _apply_uploads(state: HeadState) -> list[dict[str, object]]:
+    head, cluster, applied = state.head, state.cluster, []
+    for name in sorted(cluster.inbox):
+        (upload, parcel), member = cluster.inbox.pop(name), cluster.members[name]
+        member.staleness, member.last_upload_version = int(head.version) - upload.version, int(head.version)
+        head.receive(parcel)
+        cluster.counts["follower_updates"] += len(member.agents)
+        state.record.confirmed[name] = upload.end_slot
+        applied.append({"device": name, **upload.model_dump(exclude={"kind"})})
+    head.apply()
+    return applied
+
+
+def _exchange(state: HeadState) -> None:
+    head, peers, rounds = state.head, state.peers, state.settings.train.rounds
+    number = state.record.round + 1
+    if peers.furthest() > number + 1 and (newest := peers.newest()):
+        # After an outage this head skips to the others' round. If they are done, so is the model.
+        number = min(peers.furthest(), rounds)
+        if peers.furthest() > rounds:
+            head.adopt(newest.segments)
+    peers.post(number, head.peer_message())
+    punctual = [peer for peer in peers.neighbours.values() if peer.latest >= number - 1]
+    deadline = time.monotonic() + state.settings.federation.deadline
+    state.wait_until(deadline, lambda: all(peer.latest >= number for peer in punctual))
+    heard = []
+    for peer in peers.neighbours.values():
+        nearest = number if number in peer.messages else peer.latest
+        if nearest > max(peer.used, number - GRACE):
+            heard.append(peer.messages[nearest])
+            peer.used = nearest
+    head.mix(heard)
+    state.record.round = number
+    log.info("round", extra={"fields": {"round": number, "neighbours_heard": len(heard)}})
+
+
+def follow(state: HeadState) -> None:
+    """A site that takes no part in training acts on its neighbour's latest model."""
+    head, record, peers, settings = state.head, state.record, state.peers, state.settings
+    state.announce("act")
+    while record.round <= settings.train.rounds:
+        state.wait(
+            lambda: peers.furthest() > record.round,
+            lambda: "a newer policy from the neighbouring head",
+            episodes=2 * settings.train.episodes * settings.federation.interval,
+        )
+        newest = peers.newest()
+        assert newest is not None
+        head.adopt(newest.segments)
+        head.factors, record.round = {**newest.factors, **head.factors}, peers.furthest()
+        state.progressed()
+        state.announce("act")

@@ -1,0 +1,57 @@
+"""A head's checkpoint: one file, replaced whole before anything in it is announced."""
+
+import torch
+from pydantic import BaseModel
+
+from hfmarl.causal.evidence import Evidence
+from hfmarl.causal.factors import Estimate
+from hfmarl.deployment.bundle import HeadBundle
+from hfmarl.federation.head import Head
+from hfmarl.federation.schema import Schema
+from hfmarl.runs import storage
+
+
+class HeadRecord(BaseModel):
+    serial: int = 0
+    round: int = 0
+    batches: int = 0
+    pretrained: bool = False
+    confirmed: dict[str, int] = {}
+    """For each device, the end of the last upload that these weights hold."""
+    counts: dict[str, int] = {}
+
+
+def new_head(bundle: HeadBundle, schema: Schema) -> Head:
+    """Every head draws the same first weights. They are public, so the settings' seed may decide them."""
+    settings, roles = bundle.settings, torch.arange(len(schema.roles))
+    schema.require_fit(bundle.scenario.layout, settings.model, settings.federation.segments)
+    weights = schema.initial_weights(torch.Generator().manual_seed(settings.seed))
+    episodes = torch.full_like(roles, settings.train.episodes)
+    return Head(schema, settings.federation, weights, roles=roles, episodes=episodes, degree=len(bundle.neighbours))
+
+
+class HeadStore:
+    def __init__(self, bundle: HeadBundle) -> None:
+        self._bundle, self._path = bundle, bundle.state_folder / "head.safetensors"
+
+    def save(self, record: HeadRecord, head: Head | None, evidence: dict[str, Evidence]) -> None:
+        """Until there is a head, the site's own evidence is kept, since its episodes are costly to play again."""
+        own = evidence.get(self._bundle.site)
+        tensors = head.state() if head else vars(own) if own else {}
+        details = {
+            "record": record.model_dump(),
+            "schema": head.schema.model_dump(mode="json") if head else None,
+            "factors": {site: estimate.to_lists() for site, estimate in head.factors.items()} if head else {},
+        }
+        storage.write_tensors(self._path, tensors, details)
+
+    def load(self) -> tuple[HeadRecord, Head | None, dict[str, Evidence]]:
+        tensors, details = storage.read_tensors(self._path)
+        record = HeadRecord.model_validate(details["record"])
+        if details["schema"] is None:
+            return record, None, {self._bundle.site: Evidence(**tensors)} if tensors else {}
+        head = new_head(self._bundle, Schema.model_validate(details["schema"]))
+        for name, live in head.state().items():
+            live.copy_(tensors[name])
+        head.factors = {site: Estimate.from_lists(parts) for site, parts in details["factors"].items()}
+        return record, head, {}

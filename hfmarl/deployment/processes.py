@@ -1,0 +1,82 @@
+"""The three programs that run on real hosts: a head, a device and a site's hub. Each runs until `stop`."""
+
+import importlib
+import threading
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from hfmarl.deployment.bundle import DeviceBundle, HeadBundle, Members, SiteBundle, load_bundle
+from hfmarl.deployment.calls import serving
+from hfmarl.deployment.endpoint import Address
+from hfmarl.deployment.member import Threads, occupy, reporting
+from hfmarl.errors import UserError
+
+# Spares a flash card. A new problem is written at once.
+DEVICE_STATUS_SECONDS = 10
+
+
+def run_head(folder: Path, stop: threading.Event, *, listen_host: str | None = None) -> None:
+    from hfmarl.deployment.flower import head
+    from hfmarl.deployment.head_service import running_service
+
+    bundle = load_bundle(folder, HeadBundle)
+    _require_valid_certificate(bundle)
+    with running_service(bundle, stop, listen_host) as service:
+        head.run_head(
+            service,
+            listen_on=Address(listen_host or bundle.fleet.host, bundle.fleet.port),
+            credentials=bundle.credentials,
+            members=lambda: Members.read(folder).devices,
+            work_dir=bundle.state_folder / "flower",
+            max_bytes=bundle.max_bytes,
+            stop=stop,
+        )
+
+
+def run_follower(folder: Path, stop: threading.Event, *, stock_flower: bool = False) -> None:
+    """An expired certificate or a lost ledger does not stop a device: its plant still needs controlling."""
+    from hfmarl.deployment.device import Device
+    from hfmarl.deployment.driver import driver_class
+    from hfmarl.deployment.flower import follower
+
+    bundle = load_bundle(folder, DeviceBundle)
+    bundle.credentials.client_context()
+    # Loading Opacus later would hold up the control loop for seconds.
+    importlib.import_module("hfmarl.federation.opacus_gradients")
+    # Denormal numbers are slow, which would let chosen weights turn a secret state into a delay.
+    torch.set_flush_denormal(True)
+    with occupy(bundle), closing(driver_class(bundle.settings.deploy.plant)(bundle)) as driver:
+        device = Device(bundle, driver, stop)
+        with reporting(bundle, device.status, DEVICE_STATUS_SECONDS), Threads(stop) as threads:
+            if stock_flower:
+                threads.start(
+                    partial(follower.serve_locally, device.answer, folder=folder, name=bundle.name, stop=stop)
+                )
+            else:
+                link = partial(follower.run_follower, device.answer, head=bundle.head, credentials=bundle.credentials)
+                threads.start(partial(link, max_bytes=bundle.max_bytes, stop=stop, report=partial(device.note, "head")))
+            device.run()
+
+
+def run_site(folder: Path, stop: threading.Event, *, listen_host: str | None = None) -> None:
+    from hfmarl.deployment.hub import Hub, hub_limit
+
+    bundle = load_bundle(folder, SiteBundle)
+    _require_valid_certificate(bundle)
+    hub, address = Hub(bundle), Address(listen_host or bundle.address.host, bundle.address.port)
+    limits = {"max_bytes": hub_limit(bundle), "members": len(bundle.devices)}
+    with (
+        occupy(bundle),
+        serving(address, bundle.credentials, hub.answer, on_close=hub.leave, **limits),
+        reporting(bundle, hub.status, 1),
+    ):
+        stop.wait()
+
+
+def _require_valid_certificate(bundle: HeadBundle | SiteBundle) -> None:
+    bundle.credentials.server_context()
+    if expired := bundle.credentials.expiry_problem():
+        raise UserError(expired)

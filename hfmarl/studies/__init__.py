@@ -1,0 +1,1 @@
+"""Work that needs more than one driver or more than one run."""

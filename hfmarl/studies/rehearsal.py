@@ -1,0 +1,157 @@
+"""`deploy up`: a whole federation on this machine, watched to its end and written up as a run."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hfmarl.deployment.bundle import HeadBundle, SiteBundle
+from hfmarl.deployment.head_store import HeadStore
+from hfmarl.deployment.planning import Plan
+from hfmarl.deployment.status import read_status
+from hfmarl.errors import HfmarlError, UserError
+from hfmarl.runs import storage
+from hfmarl.runs.directory import Run
+from hfmarl.runs.metrics import Metrics
+from hfmarl.runs.results import Outcome, write_results
+from hfmarl.simulation.plant import workers
+from hfmarl.simulation.target import TargetSite
+from hfmarl.studies.fleet import Fleet
+
+Statuses = dict[str, dict[str, Any]]
+LOOK_SECONDS = 0.5
+SCORING_SECONDS = 40.0
+LINKS = ("uplink", "downlink", "peer")
+
+
+def rehearse(
+    folder: Path, watch: Callable[[Statuses], None] = lambda statuses: None, fleet: Fleet | None = None
+) -> Run:
+    """Members go on from what their bundles hold, so a rehearsal that was stopped resumes."""
+    plan, run = Plan.read(folder), Run(folder / "run")
+    if run.finished:
+        raise UserError(f"{run.path} holds a finished run already. Write new bundles with `hfmarl deploy init`.")
+    with storage.exclusively(run.path):
+        with fleet or Fleet(folder) as members:
+            rehearsal = _Rehearsal(plan, members, watch)
+            rehearsal.train()
+            measured = rehearsal.score_target()
+        if not run.exists:
+            run.create(plan.settings)
+        run.copy_settings()
+        write_results(run, rehearsal.outcome(measured))
+    return run
+
+
+class _Rehearsal:
+    def __init__(self, plan: Plan, fleet: Fleet, watch: Callable[[Statuses], None]) -> None:
+        self._settings, self._fleet, self._watch = plan.settings, fleet, watch
+        self._heads = {b.site: b for b in fleet.bundles.values() if isinstance(b, HeadBundle)}
+        self._trials = {b.site: b.name for b in fleet.bundles.values() if isinstance(b, SiteBundle) and b.trial}
+        missing = [site for site in plan.sites if site not in self._heads]
+        if missing:
+            raise UserError(f"The head's bundle of site {missing[0]!r} is not in this folder. Copy it back.")
+        self._statuses: Statuses = {}
+        self._metrics, self._round = Metrics(), 0
+        self._first_round_at: float | None = None
+        self._train_seconds = 0.0
+
+    def _look(self) -> list[dict[str, Any]]:
+        """Returns the heads' statuses."""
+        self._fleet.tend()
+        time.sleep(LOOK_SECONDS)
+        for name, bundle in self._fleet.bundles.items():
+            status = read_status(bundle.folder)
+            # What an earlier process left says nothing of this one.
+            self._statuses[name] = status if status["running"] else {"name": name, "running": False, "problems": []}
+        self._watch(self._statuses)
+        return [self._statuses[bundle.name] for bundle in self._heads.values()]
+
+    def train(self) -> None:
+        while True:
+            heads = self._look()
+            unfinished = [head for head in heads if not head.get("finished")]
+            furthest = max(head.get("round", 0) for head in heads)
+            if self._first_round_at is None and any(head.get("task") == "train" for head in heads):
+                self._first_round_at = time.monotonic()
+            if furthest > self._round:
+                self._round, self._train_seconds = (
+                    furthest,
+                    time.monotonic() - (self._first_round_at or time.monotonic()),
+                )
+                self._metrics.add(self._row())
+            if not unfinished:
+                return
+            if all(head.get("stalled") for head in unfinished):
+                problems = [f"{name}: {text}" for name, status in self._statuses.items() for text in status["problems"]]
+                raise HfmarlError("\n  ".join(["The federation cannot make progress.", *problems]))
+
+    def score_target(self) -> float | None:
+        """The mean reward that the target's own devices earn on the final policy, where its plant is a trial."""
+        settings, site = self._settings, self._settings.target.name
+        if site not in self._trials:
+            return None
+        members = self._statuses[self._heads[site].name]["members"].values()
+        first_slot = max(member["next_slot"] or 0 for member in members) + settings.train.episodes
+        wanted = settings.simulation.evaluation_steps / settings.scenario.agent_count / settings.scenario.episode_length
+        blocks: dict[int, tuple[int, float]] = {}
+        started = time.monotonic()
+        while sum(count for count, _ in blocks.values()) < wanted:
+            waited = time.monotonic() - started
+            if blocks and waited > SCORING_SECONDS:
+                break
+            if waited > SCORING_SECONDS + settings.deploy.stall_seconds:
+                raise HfmarlError(f"The target site plays no episodes. See {self._fleet.log_of(self._trials[site])}.")
+            self._look()
+            played = self._statuses[self._trials[site]].get("rewards", [])
+            blocks |= {slot: (count, reward) for slot, count, reward in played if slot >= first_slot}
+        counts, rewards = zip(*blocks.values(), strict=True)
+        return statistics.fmean(rewards, counts)
+
+    def _latest_reward(self, site: str) -> float:
+        played = self._statuses.get(self._trials.get(site, ""), {}).get("rewards")
+        return played[-1][2] if played else math.nan
+
+    def _total(self, count: str) -> int:
+        return sum(self._statuses[head.name].get("counts", {}).get(count, 0) for head in self._heads.values())
+
+    def _row(self) -> dict[str, float]:
+        rewards = {f"reward.{site.name}": self._latest_reward(site.name) for site in self._settings.sources}
+        return {
+            "round": self._round,
+            "seconds": self._train_seconds,
+            "follower_updates": self._total("follower_updates"),
+            "source_reward": statistics.fmean(rewards.values()),
+            **rewards,
+            **{f"{link}_bytes": self._total(link) for link in LINKS},
+            "target_reward": self._latest_reward(self._settings.target.name),
+        }
+
+    def outcome(self, measured: float | None) -> Outcome:
+        settings, bundle = self._settings, self._heads[self._settings.target.name]
+        _, head, _ = HeadStore(bundle).load()
+        assert head is not None
+        with workers(settings.simulation.threads) as pool:
+            target = TargetSite(settings, bundle.scenario, pool)
+            baselines, random_reward = target.baselines(), target.random_reward()
+            reward = target.reward(head, head.factors[bundle.site], final=True) if measured is None else measured
+        self._metrics.rows.pop()
+        self._metrics.add(self._row() | {"target_reward": reward})
+        learnt_from = self._total("follower_updates") * settings.train.episodes
+        trips = [self._statuses[other.name].get("round_trip_seconds") for other in self._heads.values()]
+        return Outcome(
+            head=head,
+            factors={site: head.factors[site] for site in self._heads if site in head.factors},
+            metrics=self._metrics,
+            baselines=baselines,
+            random_reward=random_reward,
+            agent_steps=learnt_from * settings.scenario.episode_length,
+            episodes_per_site=settings.first_training_slot
+            + learnt_from // (settings.scenario.agent_count * len(settings.sources)),
+            follower_updates=self._total("follower_updates"),
+            train_seconds=self._train_seconds,
+            bytes_sent={link: self._total(link) for link in LINKS},
+            extras={"round_trip_seconds": statistics.median([trip for trip in trips if trip] or [0.0])},
+        )
