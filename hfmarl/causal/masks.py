@@ -60,9 +60,10 @@ def discover(sites: Sequence[Evidence], variables: Sequence[str], columns: Colum
     names += [NEIGHBOUR + name for name in names]
     edges = torch.zeros(len(names), present.shape[1]).index_add_(0, group, present.float()) > 0
     to_units = fit.spread[causes:] / fit.spread[:causes, None]
-    coefficients = fit.effects * to_units * edges[group]
+    coefficients = fit.effects * to_units
     residual = fit.unexplained * fit.spread[causes:].square()
-    shifts = _shifting_effects(pool, sites, coefficients, fit.errors * to_units * edges[group], residual)
+    # With every coefficient: many effects too small for an edge can add up to look like a shift.
+    shifts = _shifting_effects(pool, sites, coefficients, fit.errors * to_units, residual)
     shifts[:-1] &= ~constant
 
     parents = torch.cat([edges, shifts[None]]).T.tolist()
@@ -70,7 +71,7 @@ def discover(sites: Sequence[Evidence], variables: Sequence[str], columns: Colum
         effect: tuple(name for name, is_parent in zip([*names, SITE], row, strict=True) if is_parent)
         for effect, row in zip([*variables, REWARD], parents, strict=True)
     }
-    return Discovery(masks, coefficients, pool.mean[:causes], residual)
+    return Discovery(masks, coefficients * edges[group], pool.mean[:causes], residual)
 
 
 def _is_nothing(estimate: Tensor, error: Tensor, negligible: Tensor | float) -> Tensor:

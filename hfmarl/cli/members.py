@@ -2,7 +2,10 @@
 
 import os
 import signal
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +23,8 @@ Listen = Annotated[
 Supervised = Annotated[bool, typer.Option("--stop-at-end-of-input", hidden=True)]
 
 
-def _stop_event(supervised: bool) -> threading.Event:
+@contextmanager
+def _until_stopped(supervised: bool) -> Iterator[threading.Event]:
     stop = threading.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         # From another thread, since the interrupted one may hold the event's lock.
@@ -33,13 +37,20 @@ def _stop_event(supervised: bool) -> threading.Event:
 
     if supervised:
         threading.Thread(target=wait_for_end_of_input, daemon=True).start()
-    return stop
+    status = 0
+    try:
+        with output.plain_errors():
+            yield stop
+    except typer.Exit as failure:
+        status = failure.exit_code
+    # All state is on the disk by now. Python's own exit aborts if a connection's thread is inside torch.
+    sys.stderr.flush()
+    os._exit(status)
 
 
 def head(bundle: Bundle, listen: Listen = None, supervised: Supervised = False) -> None:
     """Run a cluster head, with its SuperLink, until stopped."""
-    stop = _stop_event(supervised)
-    with output.plain_errors():
+    with _until_stopped(supervised) as stop:
         from hfmarl.deployment.processes import run_head
 
         run_head(bundle, stop, listen_host=listen)
@@ -53,8 +64,7 @@ def follower(
     supervised: Supervised = False,
 ) -> None:
     """Run a device until stopped: control its plant, learn, and answer its head."""
-    stop = _stop_event(supervised)
-    with output.plain_errors():
+    with _until_stopped(supervised) as stop:
         from hfmarl.deployment.processes import run_follower
 
         run_follower(bundle, stop, stock_flower=stock_flower)
@@ -62,8 +72,7 @@ def follower(
 
 def site(bundle: Bundle, listen: Listen = None, supervised: Supervised = False) -> None:
     """Run a site's hub until stopped: the link between its devices and, in a trial, their plant."""
-    stop = _stop_event(supervised)
-    with output.plain_errors():
+    with _until_stopped(supervised) as stop:
         from hfmarl.deployment.processes import run_site
 
         run_site(bundle, stop, listen_host=listen)

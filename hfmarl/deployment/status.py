@@ -24,7 +24,7 @@ def read_status(bundle: Path) -> dict[str, Any]:
         running = same and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         running = False
-    return {**status, "running": running}
+    return {**status, "running": running, "problems": status["problems"] if running else []}
 
 
 def read_statuses(folder: Path) -> list[dict[str, Any]]:

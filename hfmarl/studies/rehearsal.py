@@ -137,7 +137,7 @@ class _Rehearsal:
             target = TargetSite(settings, bundle.scenario, pool)
             baselines, random_reward = target.baselines(), target.random_reward()
             reward = target.reward(head, head.factors[bundle.site], final=True) if measured is None else measured
-        self._metrics.rows.pop()
+        del self._metrics.rows[-1:]
         self._metrics.add(self._row() | {"target_reward": reward})
         learnt_from = self._total("follower_updates") * settings.train.episodes
         trips = [self._statuses[other.name].get("round_trip_seconds") for other in self._heads.values()]
