@@ -250,5 +250,5 @@ def test_the_command_may_be_repeated_and_spares_other_files(tmp_path, quick_run)
 @pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
 def test_a_missing_extra_gets_the_install_command(tmp_path, quick_run, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(UserError, match=r"pip install 'hfmarl\[export\]'"):
+    with pytest.raises(UserError, match="pip install onnx onnxruntime"):
         export_policy(quick_run, tmp_path / "policy.onnx")

@@ -35,7 +35,7 @@ def export_policy(run: str | os.PathLike[str], out: str | os.PathLike[str] | Non
     The file is put in place only once onnxruntime has computed from it what torch computes.
     """
     if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise UserError("Exporting needs onnx and onnxruntime. Install them with: pip install 'hfmarl[export]'")
+        raise UserError("Exporting needs onnx and onnxruntime. Install them with: pip install onnx onnxruntime")
     finished = Run(run)
     finished.require_finished()
     path = finished.path / FILE if out is None else Path(out)
