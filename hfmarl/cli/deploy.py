@@ -87,7 +87,7 @@ def add_site(
 
 @app.command()
 def keygen(bundle: Annotated[Path, typer.Argument(help="A member's bundle, on its own host.")]) -> None:
-    """Replace a member's key with one made here, and write a signing request for it."""
+    """Make a member's next key here, and a signing request for it. The old key serves until it is enrolled."""
     with output.plain_errors():
         from hfmarl.deployment.enrolment import make_own_key
 
@@ -105,6 +105,8 @@ def enrol(
         _print_files(
             "Copy these to the same place in the bundles on their hosts:", enrolment.enrol(folder, member, request)
         )
+    if not member.startswith("device-"):
+        typer.echo(f"Then restart {member}: it shows its old certificate until then.")
 
 
 @app.command()

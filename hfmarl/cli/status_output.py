@@ -43,14 +43,16 @@ def _overview(statuses: Sequence[Status]) -> Group:
     table = Table("Member", "Site", "State", "Progress", box=None)
     for status in statuses:
         table.add_row(*map(Text, (status["name"], status.get("site", ""), _state(status), _detail(status))))
-    problems = [Text(f"{status['name']}: {text}", "yellow") for status in statuses for text in status["problems"]]
-    return Group(table, *problems)
+    problems = [f"{status['name']}: {text}" for status in statuses for text in status["problems"]]
+    # A problem may quote another member, which must not steer this terminal.
+    return Group(table, *(Text("".join(c if c.isprintable() else " " for c in text), "yellow") for text in problems))
 
 
 def print_statuses(statuses: Sequence[Status]) -> None:
     screen = console()
     screen.print(_overview(statuses))
-    members = {name: member for status in statuses for name, member in status.get("members", {}).items()}
+    running = [status for status in statuses if status["running"]]
+    members = {name: member for status in running for name, member in status.get("members", {}).items()}
     if members:
         table = Table("Device, as its head sees it", "Followers", "Last contact", "Version", "Staleness", box=None)
         for name, member in members.items():

@@ -6,13 +6,16 @@ import os
 import re
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import PublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from hfmarl.errors import UserError
@@ -23,6 +26,7 @@ PEM = serialization.Encoding.PEM
 VALID_FROM = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 MEMBER_DAYS = 825
 AUTHORITY_DAYS = 7300
+HOST_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,62}")
 RENEW = "Renew it with `hfmarl deploy keygen` and `hfmarl deploy enrol`, or set this host's clock if that is wrong."
 
 
@@ -40,7 +44,16 @@ class Credentials:
 
     @property
     def key(self) -> Path:
+        """The key that goes with the certificate. A new one waits beside the old until it has been enrolled."""
+        with suppress(OSError, ValueError):
+            waiting = serialization.load_pem_private_key(self._next_key.read_bytes(), None)
+            if _openssh(waiting.public_key()) == self.public_key():
+                return self._next_key
         return self.folder / "key.pem"
+
+    @property
+    def _next_key(self) -> Path:
+        return self.folder / "next-key.pem"
 
     def client_context(self) -> ssl.SSLContext:
         return self._context(ssl.PROTOCOL_TLS_CLIENT)
@@ -62,7 +75,11 @@ class Credentials:
         return context
 
     def expiry_problem(self) -> str | None:
-        expiry = x509.load_pem_x509_certificate(self.certificate.read_bytes()).not_valid_after_utc
+        try:
+            expiry = x509.load_pem_x509_certificate(self.certificate.read_bytes()).not_valid_after_utc
+        except (OSError, ValueError):
+            # It may be half copied, in a renewal. That must not stop a running member.
+            return f"{self.certificate} is missing or damaged. Copy it again from the operator."
         if expiry < datetime.datetime.now(datetime.UTC):
             return f"{self.certificate} expired on {expiry:%Y-%m-%d}. {RENEW}"
         return None
@@ -72,9 +89,14 @@ class Credentials:
 
     def make_key(self) -> bytes:
         """Write a new private key, and return a signing request for it."""
-        key = _write_key(self.key)
-        request = x509.CertificateSigningRequestBuilder().subject_name(_name("request"))
-        return request.sign(key, hashes.SHA384()).public_bytes(PEM)
+        self._next_key.unlink(missing_ok=True)
+        return _request(_write_key(self.key))
+
+    def make_next_key(self) -> bytes:
+        """The same, but the member goes on with its present key until the new certificate is in place."""
+        if self.key == self._next_key:
+            self._next_key.replace(self.folder / "key.pem")
+        return _request(_write_key(self._next_key))
 
 
 @dataclass(frozen=True)
@@ -104,13 +126,7 @@ class Authority:
         self, request: bytes, folder: Path, name: str, kind: Kind, hosts: Sequence[str] = (), days: int = MEMBER_DAYS
     ) -> str:
         """Put a certificate for the key in a signing request into a member's folder. Returns the public key."""
-        try:
-            parsed = x509.load_pem_x509_csr(request)
-        except ValueError:
-            raise UserError("That is not a signing request. `hfmarl deploy keygen BUNDLE` writes one.") from None
-        public = parsed.public_key()
-        if not (parsed.is_signature_valid and isinstance(public, ec.EllipticCurvePublicKey) and public.key_size == 384):
-            raise UserError("The request is not signed by an ECDSA P-384 key. `hfmarl deploy keygen` makes one.")
+        public = _requested(request)
         own, member = Credentials(self.folder), Credentials(folder)
         key = serialization.load_pem_private_key(own.key.read_bytes(), None)
         assert isinstance(key, ec.EllipticCurvePrivateKey)
@@ -132,8 +148,31 @@ class Authority:
 
 def public_key_of(der_certificate: bytes) -> str:
     """In OpenSSH format, which Flower's node authentication takes too."""
-    key = x509.load_der_x509_certificate(der_certificate).public_key()
+    return _openssh(x509.load_der_x509_certificate(der_certificate).public_key())
+
+
+def requested_key(request: bytes) -> str:
+    return _openssh(_requested(request))
+
+
+def _openssh(key: PublicKeyTypes) -> str:
     return key.public_bytes(serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH).decode()
+
+
+def _request(key: ec.EllipticCurvePrivateKey) -> bytes:
+    request = x509.CertificateSigningRequestBuilder().subject_name(_name("request"))
+    return request.sign(key, hashes.SHA384()).public_bytes(PEM)
+
+
+def _requested(request: bytes) -> ec.EllipticCurvePublicKey:
+    try:
+        parsed = x509.load_pem_x509_csr(request)
+        key, signed = parsed.public_key(), parsed.is_signature_valid
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise UserError("That is not a signing request. `hfmarl deploy keygen BUNDLE` writes one.") from None
+    if not (signed and isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP384R1)):
+        raise UserError("The request is not signed by an ECDSA P-384 key. `hfmarl deploy keygen` makes one.")
+    return key
 
 
 def identity_of(der_certificate: bytes) -> tuple[str, str]:
@@ -166,8 +205,12 @@ def explain(error: BaseException) -> str:
 def _write_key(path: Path) -> ec.EllipticCurvePrivateKey:
     key = ec.generate_private_key(ec.SECP384R1())
     path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    # A file that is written over keeps its old mode.
+    path.unlink(missing_ok=True)
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+        file.flush()
+        os.fsync(file.fileno())
     return key
 
 
@@ -177,8 +220,13 @@ def _name(common: str, kind: str | None = None) -> x509.Name:
 
 
 def require_host_name(host: str) -> None:
-    is_name = isinstance(_host_name(host), x509.DNSName) if host.isascii() else True
-    if host in ("0.0.0.0", "::") or (is_name and not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}", host)):
+    try:
+        address = ipaddress.ip_address(host)
+        usable = not (address.is_unspecified or address.is_multicast or "%" in host)
+    except ValueError:
+        labels = host.split(".")
+        usable = len(host) <= 253 and not labels[-1].isdigit() and all(map(HOST_LABEL.fullmatch, labels))
+    if not usable:
         raise UserError(
             f"{host!r} is not a host name or an IP address that other members could call. Leave any port out."
         )

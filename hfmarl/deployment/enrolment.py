@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from hfmarl.deployment.bundle import Bundle, DeviceBundle, HeadBundle, Members, SiteBundle, load_all, load_bundle
+from hfmarl.deployment.credentials import requested_key
 from hfmarl.deployment.planning import Plan, authority_of
 from hfmarl.errors import UserError, suggest
 
@@ -10,10 +11,10 @@ MAX_REQUEST_BYTES = 2**16
 
 
 def make_own_key(folder: Path) -> Path:
-    """On the member's host: replace its key with one that no one else has seen. Returns the signing request."""
+    """On the member's host: make its next key, which no one else has seen. Returns the signing request."""
     credentials = load_bundle(folder, Bundle).credentials
     request = credentials.folder / "request.pem"
-    request.write_bytes(credentials.make_key())
+    request.write_bytes(credentials.make_next_key())
     return request
 
 
@@ -22,15 +23,18 @@ def enrol(folder: Path, name: str, request: Path) -> list[Path]:
     member, bundles = _find(folder, name)
     with request.open("rb") as file:
         signing_request = file.read(MAX_REQUEST_BYTES)
-    hosts = [Plan.read(folder).address(name, 0, 0).host] if member.kind != "device" else []
-    key = authority_of(folder).sign(signing_request, member.credentials.folder, name, member.kind, hosts)
-    changed = [member.credentials.certificate]
-    for keeper in _keepers(member, bundles):
-        members = Members.read(keeper.folder)
-        if isinstance(member, DeviceBundle):
-            members.devices[name] = key
-            changed.append(members.write(keeper.folder))
-    return changed
+    key, old_key = requested_key(signing_request), member.credentials.public_key()
+    for other in bundles:
+        if other is not member and other.credentials.public_key() == key:
+            raise UserError(f"{request} is for the key of {other.name}. Run `hfmarl deploy keygen` on {name} itself.")
+    plan = Plan.read(folder)
+    if key in plan.revoked_keys:
+        raise UserError(f"{request} is for a revoked key. Run `hfmarl deploy keygen` on {name} again.")
+    hosts = [plan.address(name, 0, 0).host] if member.kind != "device" else []
+    authority_of(folder).sign(signing_request, member.credentials.folder, name, member.kind, hosts)
+    if old_key != key:
+        _retire(folder, old_key)
+    return [member.credentials.certificate, *_tell_keepers(member, bundles, admit=key, refuse=old_key)]
 
 
 def revoke(folder: Path, name: str) -> list[Path]:
@@ -38,12 +42,28 @@ def revoke(folder: Path, name: str) -> list[Path]:
     member, bundles = _find(folder, name)
     if isinstance(member, SiteBundle):
         raise UserError(f"{name} is a hub, which only its own site's devices call. Stop it, or revoke those devices.")
+    key = member.credentials.public_key()
+    _retire(folder, key)
+    return _tell_keepers(member, bundles, admit=None, refuse=key)
+
+
+def _retire(folder: Path, key: str) -> None:
+    """The operator's own list keeps a key from being enrolled again, and goes to heads that are added later."""
+    plan = Plan.read(folder)
+    plan.revoked_keys = sorted({*plan.revoked_keys, key})
+    plan.write(folder)
+
+
+def _tell_keepers(member: Bundle, bundles: list[Bundle], *, admit: str | None, refuse: str) -> list[Path]:
     changed = []
     for keeper in _keepers(member, bundles):
         members = Members.read(keeper.folder)
-        members.devices.pop(name, None)
         if isinstance(member, HeadBundle):
-            members.revoked_keys.append(member.credentials.public_key())
+            members.revoked_keys = sorted({*members.revoked_keys, refuse} - {admit or ""})
+        elif admit:
+            members.devices[member.name] = admit
+        else:
+            members.devices.pop(member.name, None)
         changed.append(members.write(keeper.folder))
     return changed
 
@@ -62,4 +82,5 @@ def _keepers(member: Bundle, bundles: list[Bundle]) -> list[Bundle]:
         return [
             other for other in bundles if isinstance(other, HeadBundle | SiteBundle) and member.name in other.devices
         ]
-    return [other for other in bundles if isinstance(other, HeadBundle) and other is not member]
+    heads: list[Bundle] = [other for other in bundles if isinstance(other, HeadBundle) and other is not member]
+    return heads if isinstance(member, HeadBundle) else []

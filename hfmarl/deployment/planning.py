@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from hfmarl.deployment.bundle import Bundle, DeviceBundle, HeadBundle, Members, SiteBundle
@@ -39,12 +39,16 @@ class Plan(BaseModel):
     port: int
     hosts: dict[str, str]
     sites: list[str]
+    revoked_keys: list[str] = []
 
     @classmethod
     def read(cls, folder: Path) -> "Plan":
         if not (folder / OPERATOR / "plan.json").is_file():
             raise UserError(f"{folder} is not a deployment: it has no {OPERATOR}/plan.json. See `hfmarl deploy init`.")
-        return cls.model_validate(storage.read_json(folder / OPERATOR / "plan.json"))
+        try:
+            return cls.model_validate(storage.read_json(folder / OPERATOR / "plan.json"))
+        except ValidationError:
+            raise storage.DamagedFileError(f"{folder / OPERATOR / 'plan.json'} is damaged. Restore it.") from None
 
     def write(self, folder: Path) -> None:
         storage.write_json(folder / OPERATOR / "plan.json", self.model_dump(mode="json"))
@@ -59,9 +63,8 @@ class Plan(BaseModel):
                 raise UserError(f"--host names {name!r}, which is no head or hub here. {suggest(name, servers)}")
             require_host_name(host)
         if not 1 <= self.port <= 65536 - PORTS_PER_SITE * len(self.sites):
-            raise UserError(
-                f"--port {self.port} leaves no room for {PORTS_PER_SITE * len(self.sites)} ports below 65536."
-            )
+            count = PORTS_PER_SITE * len(self.sites)
+            raise UserError(f"--port {self.port} is the first of {count} ports. Choose one from 1 to {65536 - count}.")
 
 
 def authority_of(folder: Path) -> Authority:
@@ -112,6 +115,11 @@ def add_site(folder: Path, entry: Any, *, hosts: Mapping[str, str] | None = None
         raise UserError(f"{error}.") from None
     if site.name in plan.sites:
         raise UserError(f"There is a site named {site.name!r} already. Give this one another name.")
+    own = [f"head-{index}", f"site-{index}"]
+    for name in (hosts or {}).keys() - set(own):
+        raise UserError(f"--host names {name!r}, but the new site's head and hub are {' and '.join(own)}.")
+    for path in (*folder.glob(own[0]), *folder.glob(f"device-{index}-*")):
+        raise UserError(f"{path} exists, but the plan does not list it. Move it away: its keys must not be lost.")
     plan.sites.append(site.name)
     plan.hosts |= hosts or {}
     plan.require_addresses()
@@ -141,7 +149,7 @@ def _write_site(
             "settings": settings,
         }
 
-    members = Members()
+    members = Members(revoked_keys=plan.revoked_keys)
     for name, hosted in devices.items():
         device = DeviceBundle(
             **common(name), joins_late=not trains, agents=hosted, head=fleet, hub=hub, hub_name=hub_name
