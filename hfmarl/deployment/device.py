@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -34,6 +35,9 @@ POLL_SECONDS = 2.0
 TRIAL_PAUSE_SECONDS = 1.0
 # Uploads leave on ticks of this share of the deadline, which hides small differences in computing time.
 TICK_SHARE_OF_DEADLINE = 0.25
+# Far beyond any honest head's lead. A survey spends every slot before it, and slot numbers are finite.
+MAX_LEAD_SLOTS = 2**26
+STOP_LOOK_SECONDS = 0.2
 
 
 class Device:
@@ -72,7 +76,7 @@ class Device:
             "fallback_steps": self.plant.fallbacks,
             "updates": self._updates,
             "spent_slots": self._ledger.next_slot,
-            "problems": [problem for problem in (*self._problems.values(), self.plant.problem) if problem],
+            "problems": [text for text in (*self._problems.values(), self.model.problem, self.plant.problem) if text],
         }
 
     def answer(self, payload: bytes) -> bytes:
@@ -86,10 +90,15 @@ class Device:
             return encode(self._bundle.federation, self._reply(refused=True))
         with self._changed:
             since = time.monotonic()
-            self._changed.wait_for(lambda: self._outbox is not None, POLL_SECONDS)
-            outgoing, held_ms = self._outbox, int(1000 * (time.monotonic() - since))
+            outgoing = self._changed.wait_for(self._ready_to_send, POLL_SECONDS)
+            held_ms = int(1000 * (time.monotonic() - since))
             reply = self._reply(upload=outgoing.upload if outgoing else None, held_ms=held_ms)
         return encode(self._bundle.federation, reply, outgoing.tensors if outgoing else None)
+
+    def _ready_to_send(self) -> Outgoing | None:
+        """After a restart, an upload waits for the schema, since the head drops one that does not name it."""
+        outgoing = self._outbox
+        return outgoing if outgoing and (self.model.schema or outgoing.upload.kind == "moments") else None
 
     def _reply(self, *, upload: Upload | None = None, refused: bool = False, held_ms: int = 0) -> Reply:
         return Reply(
@@ -105,9 +114,12 @@ class Device:
     def _take(self, order: Order, arrays: Arrays) -> None:
         if order.serial < self._order.serial:
             raise RefusedMessageError("It is older than one already taken.")
+        if order.first_slot > self.plant.next_slot + MAX_LEAD_SLOTS:
+            raise RefusedMessageError("Its first slot is out of this device's reach.")
         if order.full_schema is not None:
+            require_schema(order.digest or order.full_schema.digest, order.full_schema)
             self.model.adopt_schema(order.full_schema)
-        if self.model.schema is not None and order.task != "wait":
+        if self.model.schema is not None and (order.task != "wait" or order.version is not None):
             require_schema(order.digest or "", self.model.schema)
         # While the learner has the weights, the download waits for the head's next order.
         if self._model_lock.acquire(blocking=False):
@@ -135,11 +147,14 @@ class Device:
                 self._save(now=not self._control.frozen)
 
     def _turn(self) -> None:
-        self._obey(Control.read(self._bundle))
+        if not self._obey(Control.read(self._bundle)):
+            self.plant.rest()
+            return
         order, acting = self._order, self.model.acting
         self.plant.resting_actor = partial(acting.actors.act, self.plant.link) if acting else None
         self.plant.purpose = order.task
-        if (order.task == "moments" or order.task == "factors") and order.first_slot != self._closed_task:
+        is_open = order.first_slot != self._closed_task
+        if is_open and (order.task == "moments" or (order.task == "factors" and self.model.schema)):
             self._survey(order.task, order.first_slot)
         elif acting is None or self.model.followers is None:
             self.plant.rest()
@@ -155,21 +170,34 @@ class Device:
 
     def _pause(self, order: Order) -> None:
         if patience(self._bundle):
-            with self._changed:
-                self._changed.wait_for(
-                    lambda: (self._order.task, self._order.first_slot) != (order.task, order.first_slot),
-                    TRIAL_PAUSE_SECONDS,
-                )
+            self._wait(
+                lambda: (self._order.task, self._order.first_slot) != (order.task, order.first_slot),
+                TRIAL_PAUSE_SECONDS,
+            )
 
-    def _obey(self, control: Control) -> None:
-        if control != self._control:
-            with self._model_lock:
-                if control.version is not None:
-                    self.model.restore(control.version)
-                elif control.frozen:
-                    self._save(now=True)
-                self._control = control
-            log.info("operator", extra={"fields": control.model_dump()})
+    def _wait(self, ready: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        with self._changed:
+            while not (ready() or self._stop.is_set()) and (left := deadline - time.monotonic()) > 0:
+                self._changed.wait(min(left, STOP_LOOK_SECONDS))
+
+    def _obey(self, control: Control) -> bool:
+        """False while the learner has the weights: the plant cannot wait for it."""
+        if control == self._control:
+            return True
+        if not self._model_lock.acquire(blocking=False):
+            return False
+        try:
+            self.model.problem = None
+            if control.version is not None:
+                self.model.restore(control.version)
+            elif control.frozen:
+                self._save(now=True)
+            self._control = control
+        finally:
+            self._model_lock.release()
+        log.info("operator", extra={"fields": control.model_dump()})
+        return True
 
     def _current_batch(self) -> range:
         """Batches lie on a fixed grid of slots, so the devices of a site agree on them without a word."""
@@ -216,11 +244,12 @@ class Device:
             self._learning = self._learner.submit(self._learn, acting, pieces, slots, progress, time.monotonic())
             self._learning.add_done_callback(self._wake)
         del pieces
-        with self._changed:
-            self._changed.wait_for(self._settled, patience(self._bundle))
+        self._wait(self._settled, patience(self._bundle))
 
     def _settled(self) -> bool:
-        return self._outbox is None and (self._learning is None or self._learning.done())
+        # In this order, because the learner fills the outbox just before it is done.
+        learning = self._learning
+        return (learning is None or learning.done()) and self._outbox is None
 
     def _free(self) -> bool:
         return self._may_release and not self._control.frozen and self._settled()
@@ -229,6 +258,8 @@ class Device:
         error = learning.exception()
         self.note("learning", f"An update failed: {error!r}" if error else None)
         with self._changed:
+            # A failure's traceback holds the batch's episodes.
+            self._learning = None if self._learning is learning else self._learning
             self._changed.notify_all()
 
     def _learn(self, acting: Models, pieces: list[Experience], slots: range, progress: float, since: float) -> None:
@@ -242,8 +273,9 @@ class Device:
             outgoing = Outgoing(upload, dict(change.segments))
             recorded = self._record(slots.stop, outgoing)
             self.model.publish(followers)
-        if recorded:
+            # With the lock held, or a download that is taken would show when the computing ended.
             self._wait_for_tick(since)
+        if recorded:
             self._updates += 1
             with self._changed:
                 self._outbox = outgoing

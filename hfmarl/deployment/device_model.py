@@ -10,7 +10,7 @@ from hfmarl.deployment.bundle import DeviceBundle
 from hfmarl.deployment.codec import Arrays, checked
 from hfmarl.deployment.device_store import Policies
 from hfmarl.deployment.plant import DevicePlant
-from hfmarl.errors import RefusedMessageError, UserError
+from hfmarl.errors import HfmarlError, RefusedMessageError
 from hfmarl.federation.followers import Followers
 from hfmarl.federation.gradients import Models
 from hfmarl.federation.messages import Parcel
@@ -32,6 +32,7 @@ class DeviceModel:
         self.acting: Models | None = None
         self._factors, self._saved_at = torch.empty(0), -SAVE_SECONDS
         self._saved_version: int | None = None
+        self.problem: str | None = None
 
     @property
     def version(self) -> int | None:
@@ -41,8 +42,7 @@ class DeviceModel:
     def adopt_schema(self, schema: Schema) -> None:
         """The first schema that fits this device's own settings is the only one it will take."""
         if self.schema is None:
-            settings = self._bundle.settings
-            schema.require_fit(self._bundle.scenario.layout, settings.model, settings.federation.segments)
+            self._require_fit(schema)
             self.schema = schema
 
     def download(self, version: int, arrays: Arrays) -> None:
@@ -56,9 +56,9 @@ class DeviceModel:
             # The head has yet to hear that this device starts from nothing.
             return
         segments = checked(arrays, {segment.name: (count, segment.size) for segment in wanted})
-        followers = self.followers or self._build(
-            schema, checked(arrays, {"factors": (len(schema.factors),)})["factors"]
-        )
+        if self.followers is None:
+            self._factors = checked(arrays, {"factors": (len(schema.factors),)})["factors"]
+        followers = self.followers or self._build(schema, self._factors)
         followers.receive(Parcel(schema.digest, torch.arange(count), torch.full((count,), version), segments))
         self.publish(followers)
 
@@ -76,20 +76,30 @@ class DeviceModel:
         """Load a saved policy: the given one, or else the newest that is whole."""
         for candidate in reversed(self._policies.versions()) if version is None else [version]:
             try:
-                tensors, details = self._policies.load(candidate)
-            except UserError as error:
-                log.warning("policy not loaded", extra={"fields": {"reason": str(error)}})
-                continue
-            self.schema = Schema.model_validate(details["schema"])
-            followers = self._build(self.schema, tensors["factors"])
-            for name, live in followers.state().items():
-                live.copy_(tensors[name])
-            self.publish(followers)
-            self._saved_at, self._saved_version = time.monotonic(), candidate
-            return
+                self._load(candidate)
+                return
+            except (HfmarlError, KeyError, ValueError, RuntimeError) as error:
+                log.warning("policy not loaded", extra={"fields": {"version": candidate, "reason": str(error)}})
+        if version is not None:
+            self.problem = f"The saved policy {version} is lost or damaged. Roll back to another, or unfreeze."
+
+    def _load(self, version: int) -> None:
+        tensors, details = self._policies.load(version)
+        schema = Schema.model_validate(details["schema"])
+        self._require_fit(schema)
+        followers = self._build(schema, tensors["factors"])
+        for name, live in followers.state().items():
+            live.copy_(tensors[name])
+        self.schema, self._factors = schema, tensors["factors"]
+        self.publish(followers)
+        self._saved_at, self._saved_version = time.monotonic(), version
+
+    def _require_fit(self, schema: Schema) -> None:
+        settings = self._bundle.settings
+        schema.require_fit(self._bundle.scenario.layout, settings.model, settings.federation.segments)
 
     def _build(self, schema: Schema, factors: Tensor) -> Followers:
-        bundle, self._factors = self._bundle, factors
+        bundle = self._bundle
         return Followers(
             schema,
             bundle.scenario.layout,

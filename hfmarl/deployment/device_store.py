@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hfmarl.deployment.bundle import DeviceBundle, load_bundle
 from hfmarl.deployment.protocol import Upload
+from hfmarl.deployment.status import read_status
 from hfmarl.errors import UserError
 from hfmarl.runs import storage
 
@@ -27,14 +28,17 @@ class LedgerFile:
     def __init__(self, bundle: DeviceBundle) -> None:
         self._path, guarantee = bundle.state_folder / "ledger.safetensors", bundle.settings.guarantee
         self._guarantee = asdict(guarantee) if guarantee else None
+        self._owner = [bundle.federation, bundle.name]
 
     def write(self, next_slot: int, outgoing: Outgoing | None = None) -> None:
         upload = outgoing.upload.model_dump() if outgoing else None
-        details = {"guarantee": self._guarantee, "next_slot": next_slot, "upload": upload}
+        details = {"owner": self._owner, "guarantee": self._guarantee, "next_slot": next_slot, "upload": upload}
         storage.write_tensors(self._path, outgoing.tensors if outgoing else {}, details)
 
     def read(self) -> tuple[int, Outgoing | None]:
         tensors, details = storage.read_tensors(self._path)
+        if details.get("owner") != self._owner:
+            raise UserError(f"{self._path} is not this device's own ledger.")
         if details["guarantee"] != self._guarantee:
             raise UserError(f"{self._path} was kept under other privacy settings than the bundle now holds.")
         return details["next_slot"], Outgoing(Upload(**details["upload"]), tensors) if details["upload"] else None
@@ -70,12 +74,15 @@ class Policies:
         self._folder = bundle.state_folder / "policies"
 
     def versions(self) -> list[int]:
-        return sorted(int(path.stem) for path in self._folder.glob("[0-9]*.safetensors"))
+        return sorted(int(path.stem) for path in self._folder.glob("*.safetensors") if path.stem.isdecimal())
 
     def save(self, version: int, tensors: dict[str, Tensor], details: dict[str, Any]) -> None:
+        """Later versions, which a rollback left behind, go: a restart takes the highest."""
         storage.write_tensors(self._path(version), tensors, details)
-        for old in self.versions()[:-POLICIES_KEPT]:
-            self._path(old).unlink()
+        saved = self.versions()
+        kept = [other for other in saved if other <= version][-POLICIES_KEPT:]
+        for old in set(saved) - set(kept):
+            self._path(old).unlink(missing_ok=True)
 
     def load(self, version: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
         return storage.read_tensors(self._path(version))
@@ -94,7 +101,11 @@ def roll_back(folder: Path, version: int | None) -> int:
     bundle = load_bundle(folder, DeviceBundle)
     saved, control = Policies(bundle).versions(), Control.read(bundle)
     if version is None:
-        earlier = [other for other in saved if other < (saved[-1] if control.version is None else control.version)]
+        # A running device saves only now and then, so it may be past the last that it saved.
+        status = read_status(folder)
+        running = status.get("version") if status["running"] else None
+        in_use = max([*saved, running or 0]) if control.version is None else control.version
+        earlier = [other for other in saved if other < in_use]
         if not earlier:
             raise UserError(f"{bundle.name} has no earlier policy saved. It has versions {saved}.")
         version = earlier[-1]

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import threading
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hfmarl.deployment.bundle import DeviceBundle
-from hfmarl.deployment.calls import Client, LinkError
+from hfmarl.deployment.calls import Client
 from hfmarl.deployment.codec import Arrays, decode, encode
 from hfmarl.deployment.hub import ACTING, HubAnswer, HubRequest, hub_limit, lobby_seconds
-from hfmarl.errors import RefusedMessageError, UserError
+from hfmarl.errors import HfmarlError, UserError
+
+RECONNECT_SECONDS = 0.5
+NO_BLOCK = 2**53 - 1
 
 
 class Driver(ABC):
@@ -31,7 +35,8 @@ class Driver(ABC):
         if bundle.hub and bundle.hub_name:
             self._hub = Client(bundle.hub_name, bundle.hub, bundle.credentials, hub_limit(bundle))
         self._block: range | None = None
-        self._received: Arrays = {}
+        self._reconnecting: threading.Thread | None = None
+        self._closed = threading.Event()
 
     @abstractmethod
     def sense(self) -> ArrayLike:
@@ -56,14 +61,12 @@ class Driver(ABC):
         """
         if self._hub is None:
             return range(next_slot, next_slot + 1)
-        request = HubRequest(
-            action="begin",
-            slot=next_slot,
-            wanted=(wanted.start, wanted.stop) if wanted else None,
-            privacy=repr(self.bundle.settings.guarantee),
-        )
-        answer = self._call(request, None, 2 * lobby_seconds(self.bundle))
-        self._block = range(*answer.slots) if answer and answer.slots else None
+        if self._reconnecting and self._reconnecting.is_alive():
+            return None
+        if self._join(next_slot, wanted) is None and self.problem:
+            # A hub that is silent costs a whole timeout, and the plant must not stand still for each try.
+            self._reconnecting = threading.Thread(target=self._reconnect, daemon=True)
+            self._reconnecting.start()
         return self._block
 
     def exchange(
@@ -75,38 +78,60 @@ class Driver(ABC):
         """
         if self._block is not None:
             request = HubRequest(action="exchange", slot=self._block.start, position=position, tag=tag, hops=hops)
-            if self._call(request, values, self.bundle.settings.deploy.step_deadline):
-                return self._received["agents"], self._received["values"]
+            if received := self._call(request, values, self.bundle.settings.deploy.step_deadline):
+                return received["agents"], received["values"]
         return [], values[:0]
 
     def close(self) -> None:
+        self._closed.set()
         if self._hub is not None:
             self._hub.close()
 
-    def _call(self, request: HubRequest, values: Any, timeout: float) -> HubAnswer | None:
+    def _join(self, next_slot: int, wanted: range | None) -> Arrays | None:
+        request = HubRequest(
+            action="begin",
+            slot=next_slot,
+            wanted=(wanted.start, wanted.stop) if wanted else None,
+            privacy=repr(self.bundle.settings.guarantee),
+        )
+        return self._call(request, None, 2 * lobby_seconds(self.bundle))
+
+    def _reconnect(self) -> None:
+        """Ask about a block that does not exist, which a hub answers at once, until it does."""
+        assert self._hub is not None
+        probe = encode(self.bundle.federation, HubRequest(action="exchange", slot=NO_BLOCK))
+        while not self._closed.wait(RECONNECT_SECONDS):
+            try:
+                self._hub.call(probe, 2 * lobby_seconds(self.bundle))
+                break
+            except HfmarlError as error:
+                self.problem = str(error)
+        if self._closed.is_set():
+            self._hub.close()
+
+    def _call(self, request: HubRequest, values: Any, timeout: float) -> Arrays | None:
         """None if the hub is out of reach or has gone on without this device, for the rest of the block."""
         assert self._hub is not None
         payload = encode(self.bundle.federation, request, None if values is None else {"values": values})
         try:
-            answer, self._received = decode(self.bundle.federation, self._hub.call(payload, timeout), HubAnswer)
+            answer, received = decode(self.bundle.federation, self._hub.call(payload, timeout), HubAnswer)
             self.problem = None
-        except (LinkError, RefusedMessageError) as error:
-            answer, self.problem = HubAnswer(late=True), str(error)
-        if answer.late:
-            self._block = None
-            return None
-        return answer
+        except HfmarlError as error:
+            answer, received, self.problem = HubAnswer(late=True), {}, str(error)
+        if answer.late or request.action == "begin":
+            self._block = range(*answer.slots) if answer.slots and not answer.late else None
+        return None if self._block is None else received
 
 
 class TrialDriver(Driver):
     """A simulated site at the hub, played a block of episodes at a time."""
 
     def begin(self, next_slot: int, wanted: range | None) -> range:
-        slots = super().begin(next_slot, wanted)
-        if slots is None:
+        received = self._join(next_slot, wanted)
+        if received is None or self._block is None:
             raise ConnectionError("The trial site is out of reach.")
-        self._states, self._step = self._received["states"], 0
-        return slots
+        self._states, self._step = received["states"], 0
+        return self._block
 
     def sense(self) -> ArrayLike:
         return self._states
@@ -114,9 +139,9 @@ class TrialDriver(Driver):
     def actuate(self, actions: NDArray[np.int64]) -> ArrayLike:
         if self._block is not None:
             request = HubRequest(action="act", slot=self._block.start, position=(self._step, ACTING))
-            if self._call(request, actions, 2 * self.bundle.settings.deploy.step_deadline):
-                self._states, self._step = self._received["states"], self._step + 1
-                return self._received["rewards"]
+            if received := self._call(request, actions, 2 * self.bundle.settings.deploy.step_deadline):
+                self._states, self._step = received["states"], self._step + 1
+                return received["rewards"]
         self._states = np.full_like(self._states, np.nan)
         return np.full(actions.shape, np.nan)
 
@@ -133,7 +158,7 @@ def driver_class(name: str) -> type[Driver]:
         sys.path.append("")
     try:
         found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
+    except (ImportError, AttributeError, TypeError) as error:
         raise UserError(
             f"deploy.plant = {name!r} cannot be loaded: {error}. Start in the folder that holds it."
         ) from None

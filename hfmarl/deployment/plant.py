@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hfmarl.deployment.bundle import DeviceBundle
 from hfmarl.deployment.driver import Driver
+from hfmarl.deployment.hub import TRIAL_BLOCK
 from hfmarl.worlds.link import hop_tables
 from hfmarl.worlds.rollout import Actor, Record
 
@@ -75,6 +76,7 @@ class DevicePlant:
     def __init__(self, bundle: DeviceBundle, driver: Driver, *, next_slot: int, stop: threading.Event) -> None:
         self._driver, self._stop, self._layout = driver, stop, bundle.scenario.layout
         self._deadline, self._mask = bundle.settings.deploy.step_deadline, self._layout.action_mask[bundle.agents]
+        self._trial, self._step_seconds = bundle.settings.deploy.plant == "trial", bundle.settings.scenario.step_seconds
         self.link, self.next_slot = DeviceLink(bundle, driver), next_slot
         self.generator = torch.Generator()
         self.generator.seed()
@@ -105,12 +107,15 @@ class DevicePlant:
 
     def _play_block(self, wanted: range | None, actor: Actor | None) -> tuple[range | None, Record | None]:
         try:
-            block = self._driver.begin(self.next_slot, wanted)
+            block = self._begin(wanted)
+            self.problem = self._driver.problem
         except Exception as error:
-            self.problem = self._driver.problem or f"The plant driver's begin failed: {error!r}"
-            self._stop.wait(RETRY_SECONDS)
-            return None, None
-        self.problem, episodes = self._driver.problem, len(block) if block else 1
+            block, self.problem = None, self._driver.problem or f"The plant driver's begin failed: {error!r}"
+            # A trial has no plant without its hub. A real one still needs controlling.
+            if self._trial:
+                self._stop.wait(RETRY_SECONDS)
+                return None, None
+        episodes = len(block) if block else 1
         # A slot number that comes twice would put two episodes where the noise pays for one.
         block = block if block and block.start >= self.next_slot else None
         if block:
@@ -118,10 +123,17 @@ class DevicePlant:
         counted = block and wanted and block[0] in wanted and block[-1] in wanted
         return block, self._play_episodes(episodes, actor if counted else self.resting_actor)
 
+    def _begin(self, wanted: range | None) -> range | None:
+        block, longest = self._driver.begin(self.next_slot, wanted), TRIAL_BLOCK if self._trial else 1
+        # An error spoils a whole block, so in a longer one a single episode could take others out of a release.
+        if block is not None and not (isinstance(block, range) and 0 < block.stop - block.start <= longest):
+            raise ValueError(f"it returned {block!r:.80}, and should return None or a range of at most {longest} slot")
+        return block
+
     def _play_episodes(self, episodes: int, actor: Actor | None) -> Record:
         """Tensors are [agent, ..., episode] here, and [episode, agent, ...] at the driver."""
         agents, variables = len(self._mask), len(self._layout.variables)
-        self._ask("reset", ())
+        self._ask("reset", None)
         spoilt = torch.zeros(agents, episodes, dtype=torch.bool)
         states, actions, rewards = [], [], []
         for step in range(self._layout.episode_length):
@@ -137,6 +149,9 @@ class DevicePlant:
             spoilt |= ~trusted
             actions.append(chosen)
             rewards.append(self._ask("actuate", (episodes, agents), chosen.T.numpy().copy()).T)
+            if not self._trial and not rewards[-1].isfinite().all():
+                # A step that failed takes its usual time, or the pace of slots would tell the head of it.
+                self._stop.wait(started + self._step_seconds - time.monotonic())
         states.append(self._ask("sense", (episodes, agents, variables)).permute(1, 2, 0))
         self.episodes, self.episode_ended_at = self.episodes + episodes, time.monotonic()
         earned = torch.stack(rewards, 1).masked_fill(spoilt[:, None], torch.nan)
@@ -152,13 +167,14 @@ class DevicePlant:
         safe = self._ask("safe_actions", by_episode.shape[:2], by_episode.numpy().copy()).T.nan_to_num(-1).long()
         return torch.where(self._allowed(safe), safe, self._mask.byte().argmax(1, keepdim=True))
 
-    def _ask(self, method: str, shape: tuple[int, ...], *arguments: Any) -> Tensor:
-        """Call the driver. An exception, or an answer of the wrong shape, gives NaN."""
+    def _ask(self, method: str, shape: tuple[int, ...] | None, *arguments: Any) -> Tensor:
+        """Call the driver. An exception, or an answer of the wrong shape, gives NaN. With no shape, any will do."""
         try:
-            answer = np.array(getattr(self._driver, method)(*arguments), np.float32)
-            if answer.shape != shape:
+            returned = getattr(self._driver, method)(*arguments)
+            answer = np.array(0 if shape is None else returned, np.float32)
+            if shape is not None and answer.shape != shape:
                 raise ValueError(f"it returned shape {answer.shape}, and should return {tuple(shape)}")
             return torch.from_numpy(answer)
         except Exception as error:
             self.problem = f"The plant driver's {method} failed: {error!r}"
-            return torch.full(shape, torch.nan)
+            return torch.full(shape or (), torch.nan)
