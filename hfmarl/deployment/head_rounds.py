@@ -31,18 +31,15 @@ def train(state: HeadState) -> None:
         if cluster.inbox:
             state.wait_until(cluster.first_upload_at + settings.federation.deadline, everyone_is_in)
             state.progressed()
-        applied = _apply_uploads(state)
-        record.batches += 1
+        _apply_uploads(state)
         if record.batches % settings.federation.interval == 0 or behind():
             _exchange(state)
         state.announce("train" if record.round < settings.train.rounds else "act")
-        for fields in applied:
-            log.info("applied", extra={"fields": fields})
     # One past the last round marks the final model, for sites that join and heads that fell behind.
     peers.post(settings.train.rounds + 1, state.head.peer_message())
 
 
-def _apply_uploads(state: HeadState) -> list[dict[str, object]]:
+def _apply_uploads(state: HeadState) -> None:
     head, cluster, applied = state.head, state.cluster, []
     for name in sorted(cluster.inbox):
         (upload, parcel), member = cluster.inbox.pop(name), cluster.members[name]
@@ -52,7 +49,11 @@ def _apply_uploads(state: HeadState) -> list[dict[str, object]]:
         state.record.confirmed[name] = upload.end_slot
         applied.append({"device": name, **upload.model_dump(exclude={"kind"})})
     head.apply()
-    return applied
+    state.record.batches += 1
+    # Before neighbours hear of them: after a crash the devices would send them again, and they would count twice.
+    state.checkpoint()
+    for fields in applied:
+        log.info("applied", extra={"fields": fields})
 
 
 def _exchange(state: HeadState) -> None:

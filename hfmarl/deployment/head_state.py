@@ -54,11 +54,15 @@ class HeadState:
     def adopt_schema(self, schema: Schema) -> None:
         self.cluster.head, self.peers.schema = new_head(self.bundle, schema), schema
 
+    def checkpoint(self) -> None:
+        self.record.counts = self._counts()
+        self._store.save(self.record, self.cluster.head, self.peers.evidence)
+
     def announce(self, task: Task, first_slot: int = 0) -> None:
         """Write a checkpoint, and only then tell the devices."""
         record, head, cluster = self.record, self.cluster.head, self.cluster
-        record.serial, record.counts = record.serial + 1, self._counts()
-        self._store.save(record, head, self.peers.evidence)
+        record.serial += 1
+        self.checkpoint()
         cluster.confirm(record.confirmed, everything=task != "train")
         progress = min(record.round / self.settings.train.rounds, 1.0)
         if record.pretrained:
