@@ -25,7 +25,7 @@ class Fleet:
         self._folder, self._wrap = folder, wrap
         self.bundles: dict[str, Bundle] = {bundle.name: bundle for bundle in load_all(folder)}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
-        self._restarts: Counter[str] = Counter()
+        self.restarts: Counter[str] = Counter()
 
     def __enter__(self) -> Self:
         needed, available = MEMBER_BYTES * len(self.bundles), available_bytes()
@@ -49,8 +49,8 @@ class Fleet:
             if process:
                 assert process.stdin is not None
                 process.stdin.close()
-                self._restarts[name] += 1
-                if process.returncode == 2 or self._restarts[name] > MAX_RESTARTS:
+                self.restarts[name] += 1
+                if process.returncode == 2 or self.restarts[name] > MAX_RESTARTS:
                     last_line = self.log_of(name).read_text().splitlines()[-1:] or ["no message"]
                     error = UserError if process.returncode == 2 else HfmarlError
                     raise error(f"{name} stopped: {last_line[0].removeprefix('Error: ')} (log: {self.log_of(name)})")

@@ -23,6 +23,8 @@ from hfmarl.studies.fleet import Fleet
 Statuses = dict[str, dict[str, Any]]
 LOOK_SECONDS = 0.5
 SCORING_SECONDS = 40.0
+# On top of deploy.stall_seconds: a member says nothing while it loads.
+START_SECONDS = 120.0
 LINKS = ("uplink", "downlink", "peer")
 
 
@@ -54,6 +56,7 @@ class _Rehearsal:
         if missing:
             raise UserError(f"The head's bundle of site {missing[0]!r} is not in this folder. Copy it back.")
         self._statuses: Statuses = {}
+        self._written_at = dict.fromkeys(fleet.bundles, time.monotonic())
         self._metrics, self._round = Metrics(), 0
         self._first_round_at: float | None = None
         self._train_seconds = 0.0
@@ -65,7 +68,13 @@ class _Rehearsal:
         for name, bundle in self._fleet.bundles.items():
             status = read_status(bundle.folder)
             # What an earlier process left says nothing of this one.
-            self._statuses[name] = status if status["running"] else {"name": name, "running": False, "problems": []}
+            status = status if status["running"] else {"name": name, "running": False, "problems": []}
+            if status.get("written") != self._statuses.get(name, {}).get("written"):
+                self._written_at[name] = time.monotonic()
+            elif time.monotonic() - self._written_at[name] > START_SECONDS + self._settings.deploy.stall_seconds:
+                problem = f"It has stopped reporting, or never began. See {self._fleet.log_of(name)}."
+                status |= {"stalled": True, "problems": [problem]}
+            self._statuses[name] = status
         self._watch(self._statuses)
         return [self._statuses[bundle.name] for bundle in self._heads.values()]
 
