@@ -8,6 +8,7 @@ from hfmarl.deployment.head_state import HeadState
 log = logging.getLogger("hfmarl")
 # A device is waited for until it has missed this many versions, and a neighbour's message is used up to this late.
 GRACE = 3
+MAX_LAG = 10
 
 
 def train(state: HeadState) -> None:
@@ -31,12 +32,24 @@ def train(state: HeadState) -> None:
         if cluster.inbox:
             state.wait_until(cluster.first_upload_at + settings.federation.deadline, everyone_is_in)
             state.progressed()
+        _catch_up(state)
         _apply_uploads(state)
         if record.batches % settings.federation.interval == 0 or behind():
             _exchange(state)
         state.announce("train" if record.round < settings.train.rounds else "act")
     # One past the last round marks the final model, for sites that join and heads that fell behind.
     peers.post(settings.train.rounds + 1, state.head.peer_message())
+
+
+def _catch_up(state: HeadState) -> None:
+    """Take the neighbours' model after a long outage: mixing with the old one would undo part of their training.
+
+    What this head learnt alone is in no other model, so it gives that up only if it has missed more.
+    """
+    lag = state.peers.furthest() - state.record.round
+    if lag > MAX_LAG + state.record.rounds_alone and (newest := state.peers.newest()):
+        state.head.adopt(newest.segments)
+        log.info("caught up", extra={"fields": {"rounds_missed": lag}})
 
 
 def _apply_uploads(state: HeadState) -> None:
@@ -75,7 +88,7 @@ def _exchange(state: HeadState) -> None:
             heard.append(peer.messages[nearest])
             peer.used = nearest
     head.mix(heard)
-    state.record.round = number
+    state.record.round, state.record.rounds_alone = number, 0 if heard else state.record.rounds_alone + 1
     log.info("round", extra={"fields": {"round": number, "neighbours_heard": len(heard)}})
 
 

@@ -15,6 +15,8 @@ class HeadRecord(BaseModel):
     serial: int = 0
     round: int = 0
     batches: int = 0
+    rounds_alone: int = 0
+    """Since it last heard a neighbour."""
     pretrained: bool = False
     confirmed: dict[str, int] = {}
     """For each device, the end of the last upload that these weights hold."""
