@@ -47,9 +47,10 @@ def test_a_wrong_setting_is_named_before_anything_is_written(tmp_path, name, ove
         (b"seed = 1\n[train\n", "line 2"),
         (b"[train]\nround = 3\n", "Did you mean train.rounds?"),
         ("seed = 1".encode("utf-16"), "UTF-8"),
+        (b"\n", "holds no settings"),
         (b"seed = " + b"[" * 5000, "settings.toml"),
     ],
-    ids=["missing", "syntax", "unknown key", "encoding", "nesting"],
+    ids=["missing", "syntax", "unknown key", "encoding", "empty", "nesting"],
 )
 def test_a_wrong_file_is_named(tmp_path, content, message):
     path = tmp_path / "settings.toml"
@@ -107,3 +108,15 @@ def test_a_diverged_run_fails_and_fails_again_when_resumed(tmp_path, changes):
         assert (result.exit_code, result.stdout) == (1, "")
         assert "diverged" in result.stderr
         assert not {"summary.json", "policy.safetensors", "report.html"} & files_in(tmp_path).keys()
+
+
+def test_huge_weights_that_end_no_better_than_chance_count_as_diverged(tmp_path):
+    changes = {"train.actor_step": 300, "scenario.success": [0, 0, 0, 0]}
+    result = command("simulate", "wireless", *as_options(quick(changes)), "--out", tmp_path)
+    assert (result.exit_code, "diverged" in result.stderr) == (1, True)
+
+
+def test_a_run_in_which_no_upload_arrives_is_no_success(tmp_path):
+    result = command("simulate", "wireless", *as_options(quick({"simulation.delay_seconds": 1e6})), "--out", tmp_path)
+    assert (result.exit_code, "federation.deadline" in result.stderr) == (2, True)
+    assert not (tmp_path / "summary.json").exists()

@@ -55,6 +55,24 @@ def test_weak_evidence_never_drops_the_queue(epsilon, episodes, seed):
     assert {"queue_1", "queue_2"} <= set(kept_variables(overrides, seed))
 
 
+@pytest.mark.parametrize(("deadline", "sources"), [(3, [0.8, 0.9]), (5, [0.2, 0.5, 0.8]), (2, [0.9, 1.0])])
+def test_noise_does_not_hide_the_small_effects_of_a_queue_that_is_seldom_empty(deadline, sources):
+    kept = kept_variables({"scenario.deadline": deadline, "sites.sources": sources})
+    assert {f"queue_{bit + 1}" for bit in range(deadline)} <= set(kept)
+
+
+def test_close_sources_give_a_factor_and_a_far_target_a_warning(tmp_path):
+    changes = {"sites.sources": [0.2, 0.3], "sites.target": 0.95, "discovery.episodes": 8192, "scenario.grid": 3}
+    summary = hfmarl.simulate("wireless", quick(changes | {"discovery.factor_episodes": 256}), out=tmp_path).summary
+    found = summary["factors"]["target"]["queue_2"]
+    assert abs(found["estimate"] - 0.95) < 3 * found["standard_error"] < 0.3
+    assert "outside what training covered" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_prior_gives_way_to_an_estimate_that_contradicts_it():
+    assert float(estimate(0.9, 0.01).given(estimate(0.0, 1e-4)).mean) == pytest.approx(0.9, abs=0.02)
+
+
 def test_a_longer_queue_is_kept_whole():
     overrides = {"privacy.epsilon": "off", "scenario.deadline": 3, "discovery.episodes": 2048}
     assert kept_variables(overrides) == ["queue_1", "queue_2", "queue_3"]
@@ -96,6 +114,8 @@ def test_the_prior_shrinks_a_noisy_estimate_and_yields_to_a_sharp_one():
 
 @given(means=st.tuples(*[st.floats(-3, 3)] * 2), variances=st.tuples(*[st.floats(1e-4, 1e3)] * 2))
 def test_the_posterior_weights_by_precision(means, variances):
+    # Within one standard deviation of each other, so that the prior stands.
+    means = (means[1] + means[0] / (1 + abs(means[0])) * sum(variances) ** 0.5, means[1])
     posterior = estimate(means[0], variances[0]).given(estimate(means[1], variances[1]))
     precision = 1 / variances[0] + 1 / variances[1]
     expected = (means[0] / variances[0] + means[1] / variances[1]) / precision

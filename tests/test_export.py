@@ -50,7 +50,9 @@ def run_with(weights, schema, folder):
     (folder / "run.json").touch()
     (folder / "summary.json").touch()
     factors = {"old": torch.zeros(len(schema.factors)), "new": torch.full((len(schema.factors),), 0.5)}
-    save_policy(Run(folder), schema, by_role=weights[:-1], default=weights[-1], factors=factors, target="new")
+    save_policy(
+        Run(folder), schema, by_role=weights[:-1], default=weights[-1], segments={}, factors=factors, target="new"
+    )
     return folder
 
 

@@ -119,7 +119,7 @@ def test_one_seed_gives_one_result_on_any_number_of_threads(tmp_path):
         {"train.passes": 2},
         {"federation.interval": 2},
         {"federation.topology": "line", "sites.sources": [0.2, 0.4, 0.6, 0.8]},
-        {"simulation.delay_seconds": 1e6},
+        {"simulation.delay_seconds": 3},
         *({f"federation.segments.{name}": scope for name in SEGMENTS} for scope in ("shared", "role", "personal")),
     ],
     ids=lambda changes: ",".join(f"{key.split('.')[-1]}={value}" for key, value in changes.items()),

@@ -114,3 +114,34 @@ def test_any_episode_adds_at_most_the_clip_norm(episode, clip):
 def test_clipping_keeps_direction_and_leaves_small_episodes_alone():
     episodes = torch.tensor([[[30.0, 0.1, math.nan], [40.0, 0.2, 1.0]]])
     assert clipped_sum(episodes, 1.0).tolist() == [pytest.approx([0.7, 1.0], abs=1e-5)]
+
+
+def test_on_a_device_an_episode_that_raises_counts_as_zero_and_the_others_still_count():
+    def learnt_sum(record, *, fussy):
+        followers, ledger = make_followers(LAYOUT, record, clip=CLIP)
+        engine = followers._engine
+
+        def raising_engine(models, experience, clip):
+            if fussy and experience.objective.value_targets.isnan().any():
+                raise FloatingPointError
+            return engine(models, experience, clip)
+
+        followers._engine, acting = raising_engine, followers.models()
+        followers.learn(
+            acting, [followers.experience(acting, record, 0.0)[0]], range(EPISODES), progress=0, noise=no_noise
+        )
+        return ledger.released[0].total
+
+    record = replaced(2, rewards=math.nan)
+    expected = learnt_sum(record, fussy=False)
+    assert expected.norm(dim=1).min() > 0
+    torch.testing.assert_close(learnt_sum(record, fussy=True), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("slots", [range(8, 0), range(8, 16, 2)])
+def test_a_ledger_cannot_be_wound_back_by_an_odd_range(slots):
+    ledger = WatchedLedger(9)
+    ledger.charge(range(8), noise=no_noise)
+    with pytest.raises(PrivacyError):
+        ledger.charge(slots, noise=no_noise)
+    assert ledger.next_slot == 8

@@ -71,7 +71,7 @@ class Estimate:
     @classmethod
     def of_site(cls, levels: Tensor, variances: Tensor) -> "Estimate":
         """Pool the followers' own estimates [follower, factor]."""
-        return cls(levels.mean(0), variances.sum(0) / len(levels) ** 2)
+        return cls(levels.mean(0).clamp(-1, 1), variances.sum(0) / len(levels) ** 2)
 
     @classmethod
     def prior(cls, sites: Sequence["Estimate"]) -> "Estimate":
@@ -82,6 +82,7 @@ class Estimate:
         return cls(means.mean(0), torch.maximum(between, within) * (1 + 1 / len(sites)))
 
     def given(self, prior: "Estimate") -> "Estimate":
-        """The Gaussian posterior."""
-        trust = prior.variance / (prior.variance + self.variance).clamp(min=1e-12)
+        """The Gaussian posterior. A prior that the estimate contradicts is widened until it no longer does."""
+        width = torch.maximum(prior.variance, (self.mean - prior.mean).square() - self.variance)
+        trust = width / (width + self.variance).clamp(min=1e-12)
         return Estimate(torch.lerp(prior.mean, self.mean, trust), trust * self.variance)

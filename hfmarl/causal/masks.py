@@ -1,7 +1,7 @@
 """Finds which variable drives which, by linear conditional independence on pooled evidence.
 
-An edge is dropped only when it is both insignificant and confidently small. Noise widens the
-confidence bounds, so it can leave edges in but cannot pass for evidence against one.
+An edge is dropped only when it is both insignificant and confidently small, with the noise counted in
+the error. Noise can still hide an edge that is real but small, so `_spare` puts back what may be needed.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ CONFIDENT = 3.0
 # Effects below these, in standard deviations of the effect for one of the cause, count as none.
 NEGLIGIBLE_EFFECT = 0.06
 NEGLIGIBLE_SHIFT = 0.15
+MINOR_SHARE_OF_SHIFT = 0.3
 # A reward may be mostly chance, so its causes are measured against the part that can be explained.
 NEGLIGIBLE_SHARE_OF_REWARD = 0.15
 NEGLIGIBLE_MOVING = 0.05
@@ -59,6 +60,7 @@ def discover(sites: Sequence[Evidence], variables: Sequence[str], columns: Colum
     group = kind + (torch.arange(causes) >= columns.per_slot) * len(names)
     names += [NEIGHBOUR + name for name in names]
     edges = torch.zeros(len(names), present.shape[1]).index_add_(0, group, present.float()) > 0
+    edges[: columns.variables, -1] |= _spare(edges, constant, noised=bool(pool.moved_noise > 0))
     to_units = fit.spread[causes:] / fit.spread[:causes, None]
     coefficients = fit.effects * to_units
     residual = fit.unexplained * fit.spread[causes:].square()
@@ -72,6 +74,21 @@ def discover(sites: Sequence[Evidence], variables: Sequence[str], columns: Colum
         for effect, row in zip([*variables, REWARD], parents, strict=True)
     }
     return Discovery(masks, coefficients * edges[group], pool.mean[:causes], residual)
+
+
+def _spare(edges: Tensor, constant: Tensor, *, noised: bool) -> Tensor:
+    """Variables to count among the reward's causes although no edge was found, for edges [cause, effect].
+
+    Under random actions a needed variable can have almost no effect of its own: one bit of a queue that
+    is seldom empty. So under noise only a variable with no tie to another, or to an action, can go.
+    """
+    count = len(constant)
+    by_kind = edges.view(2, count + 1, -1).any(0)
+    ties = by_kind[:, :count] & ~torch.eye(count + 1, count, dtype=torch.bool)
+    tied = ties.any(0) | ties[:count].any(1)
+    if not by_kind[:count, -1].any():
+        return tied if tied.any() else ~constant
+    return tied & noised
 
 
 def _is_nothing(estimate: Tensor, error: Tensor, negligible: Tensor | float) -> Tensor:
@@ -127,13 +144,16 @@ def _shifting_effects(
     """Effects whose level may differ between sites by more than their causes explain."""
     causes = len(coefficients)
     spread = pool.covariance.diagonal()[causes:].clamp(min=0).sqrt()
-    shifts = torch.zeros(len(residual), dtype=torch.bool)
     if len(sites) == 1:
-        return shifts
+        return torch.zeros(len(residual), dtype=torch.bool)
+    sizes, variances = [], []
     for site in sites:
         gap = site.mean - pool.mean
-        shift = gap[causes:] - gap[:causes] @ coefficients
-        variance = site.mean_noise[causes:] + site.mean_noise[:causes] @ coefficients.square()
-        variance += gap[:causes].square() @ errors.square() + residual / site.transitions
-        shifts |= shift.abs() + CONFIDENT * variance.sqrt() > NEGLIGIBLE_SHIFT * spread + ROUNDING
-    return shifts
+        sizes.append((gap[causes:] - gap[:causes] @ coefficients).abs())
+        noise = site.mean_noise[causes:] + site.mean_noise[:causes] @ coefficients.square()
+        variances.append(noise + gap[:causes].square() @ errors.square() + residual / site.transitions)
+    size, error = torch.stack(sizes), torch.stack(variances).sqrt()
+    possibly_large = size + CONFIDENT * error > NEGLIGIBLE_SHIFT * spread + ROUNDING
+    # A linear model's misfit makes every effect shift a little, so a small shift must also be among the largest.
+    certain = torch.where(size > SIGNIFICANT * error + ROUNDING, size / (spread + ROUNDING), 0.0)
+    return (possibly_large | (certain > MINOR_SHARE_OF_SHIFT * certain.max())).any(0)

@@ -1,6 +1,5 @@
 """The commands. Each imports its work when it runs, so that help and mistakes answer at once."""
 
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -97,8 +96,8 @@ def check(
             "Settings": "Valid, and the world plays an episode at every site.",
             "Sites": f"{len(plan['sources'])} to train and 1 to adapt, with {followers:,} followers each.",
             "Training": f"{plan['rounds']:,} rounds, {plan['episodes_per_site']:,} episodes per site.",
-            "Deployed": f"At least {timedelta(seconds=round(plan['plant_seconds']))} at the plant's real pace.",
-            "Memory": f"About {plan['memory_bytes'] / 1e9:.1f} GB.",
+            "Deployed": f"At least {plan['plant_seconds'] / 3600:,.2f} hours at the plant's real pace.",
+            "Memory": f"At most {plan['memory_bytes'] / 1e9:.1f} GB.",
             "Privacy": privacy_sentence(plan["privacy"]),
         }
     )

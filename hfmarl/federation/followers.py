@@ -1,6 +1,6 @@
 """Followers in training, over a leading follower axis. A device that hosts one agent is a batch of one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hfmarl.federation.acting import full_context
 from hfmarl.federation.explorers import Plant
-from hfmarl.federation.gradients import Experience, Models, batched_clipped_sum
+from hfmarl.federation.gradients import Engine, Experience, Models, batched_clipped_sum, guarded_clipped_sum
 from hfmarl.federation.messages import Parcel
 from hfmarl.federation.schema import Schema
 from hfmarl.learning.losses import Objective, blend_rewards, td_targets
@@ -24,7 +24,7 @@ Studied = tuple[Tensor, Experience | None]
 """A piece's clipped sum, and its experience if later passes need it."""
 
 
-def _engine(name: str) -> Callable[..., Tensor]:
+def _load_engine(name: str) -> Engine:
     if name == "batched":
         return batched_clipped_sum
     # Opacus takes seconds to import.
@@ -56,8 +56,9 @@ class Followers:
             train,
             privacy.clip,
         )
-        self._clipped_sum = _engine(privacy.engine)
-        self._context = full_context(layout.context[roles], factors)
+        self._engine = _load_engine(privacy.engine)
+        # Factors come from a head, and a huge one could make a gradient's norm underflow.
+        self._context = full_context(layout.context[roles], factors.clamp(-1, 1))
         self._action_mask = layout.action_mask[roles]
         self.weights = weights.expand(len(roles), -1).clone()
         self.versions = torch.zeros(len(roles), dtype=torch.long)
@@ -91,37 +92,49 @@ class Followers:
         release, acting = self._ledger.charge(slots, noise=noise, releases=self._train.passes), self.models()
 
         def study(record: Record) -> Studied:
-            return self._study(acting, release, *self.experience(acting, record, progress))
+            return self._study(self._engine, acting, release, *self.experience(acting, record, progress))
 
         studied = self._plant.play(slots, partial(acting.actors.act, self._plant.link), study)
-        return self._step(acting, release, studied, learning, progress)
+        return self._step(self._engine, acting, release, studied, learning, progress)
 
     def learn(
         self, acting: Models, pieces: Sequence[Experience], slots: range, *, progress: float, noise: NoiseSource
     ) -> Parcel:
         """Learn from a batch that was played earlier, so that a device can go on acting meanwhile."""
         release = self._ledger.charge(slots, noise=noise, releases=self._train.passes)
-        studied = [self._study(acting, release, Experience.joined(pieces))]
-        return self._step(acting, release, studied, torch.ones(len(self.weights), dtype=torch.bool), progress)
+        engine, everyone = partial(guarded_clipped_sum, self._engine), torch.ones(len(self.weights), dtype=torch.bool)
+        studied = [self._study(engine, acting, release, Experience.joined(pieces))]
+        return self._step(engine, acting, release, studied, everyone, progress)
 
     def _study(
-        self, acting: Models, release: Release, experience: Experience, critic_pass: list[Tensor] | None = None
+        self,
+        engine: Engine,
+        acting: Models,
+        release: Release,
+        experience: Experience,
+        critic_pass: list[Tensor] | None = None,
     ) -> Studied:
-        total = self._clipped_sum(acting, experience, release.clip(self._clip), critic_pass)
+        total = engine(acting, experience, release.clip(self._clip), critic_pass)
         return total, experience.remembering(acting) if self._train.passes > 1 else None
 
     def _step(
-        self, acting: Models, release: Release, studied: Iterable[Studied], learning: Tensor, progress: float
+        self,
+        engine: Engine,
+        acting: Models,
+        release: Release,
+        studied: Iterable[Studied],
+        learning: Tensor,
+        progress: float,
     ) -> Parcel:
         """Step on the noised gradient of each pass, and return the change."""
-        before, total, kept = self.weights.clone(), torch.zeros_like(self.weights), []
+        before, total, kept = self.weights.clone(), torch.zeros_like(self.weights, dtype=torch.float64), []
         for part, experience in studied:
             total += part
             kept += [experience] if experience else []
         for number in range(self._train.passes):
             if number:
                 models, clip = self.models(), release.clip(self._clip)
-                total = reduce(torch.add, (self._clipped_sum(models, experience, clip) for experience in kept))
+                total = reduce(torch.add, (engine(models, experience, clip).double() for experience in kept))
             direction = self._optimiser.direction(release.mean(total, self._clip), learning)
             self.weights += step_share(progress) * self._step_sizes * direction
 

@@ -1,6 +1,6 @@
 """Sums of clipped per-episode gradients, for all followers at once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,6 +12,11 @@ from hfmarl.federation.schema import Schema
 from hfmarl.learning.losses import Objective
 from hfmarl.learning.network import Network
 from hfmarl.privacy.mechanism import clip_weights
+
+Engine = Callable[..., Tensor]
+"""Takes the arguments of `batched_clipped_sum`."""
+
+EPISODES_PER_FLOAT32_SUM = 256
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,12 @@ class Experience:
         }
         return cls(inputs("actor_inputs"), inputs("critic_inputs"), Objective(**by_step, entropy=objectives[0].entropy))
 
+    def part(self, episodes: slice) -> "Experience":
+        def cut(inputs: Tensor) -> Tensor:
+            return inputs.unflatten(2, self.objective.actions.shape[1:])[..., episodes].flatten(2)
+
+        return Experience(cut(self.actor_inputs), cut(self.critic_inputs), self.objective.part(episodes=episodes))
+
     def remembering(self, acting: Models) -> "Experience":
         """A copy for later passes, which measure how far the policy has moved from the one that acted."""
         logits = acting.actors.network.forward(self.actor_inputs)[-1].unflatten(2, self.objective.actions.shape[1:])
@@ -83,3 +94,22 @@ def batched_clipped_sum(
         layers = [layer.without_non_finite() for layer in layers]
     weights = clip_weights(norms, clip)
     return torch.cat([layer.weighted_sum(weights) for layer in layers], 1)
+
+
+def guarded_clipped_sum(
+    engine: Engine, models: Models, experience: Experience, clip: float | None, critic_pass: None = None
+) -> Tensor:
+    """An engine's sum as a device needs it: exact for any batch size, and never raising.
+
+    An episode that raises counts as zero. The others must still count, or it could move the sum by more
+    than its own share.
+    """
+    episodes = experience.objective.actions.shape[2]
+    if episodes <= EPISODES_PER_FLOAT32_SUM:
+        try:
+            return engine(models, experience, clip).double()
+        except Exception:
+            if episodes == 1:
+                return torch.zeros_like(models.weights, dtype=torch.float64)
+    halves = experience.part(slice(episodes // 2)), experience.part(slice(episodes // 2, None))
+    return torch.add(*(guarded_clipped_sum(engine, models, half, clip) for half in halves))

@@ -98,7 +98,7 @@ class Head:
     def mix(self, messages: Sequence[PeerMessage]) -> None:
         """Close a round with the neighbours that were heard."""
         for message in messages:
-            message.require_sound(self.schema)
+            message.require_sound(self.schema, self.factors.keys())
         for segment in self.schema.segments:
             rows, own_mass = self.segments[segment.name], self._row_mass(segment, self._mass)
             pull = torch.zeros_like(rows)

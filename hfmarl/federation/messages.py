@@ -1,6 +1,6 @@
 """Everything that passes between followers and heads once the schema is frozen."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -60,10 +60,11 @@ class PeerMessage:
     @property
     def size(self) -> int:
         mask_bits = len(self.masks) * (2 * len(self.masks) + 1)
-        factors = [part for estimate in self.factors.values() for part in (estimate.mean, estimate.variance)]
-        return payload_bytes([self.mass, *self.segments.values(), *factors]) + -(-mask_bits // 8)
+        one_site = next((payload_bytes(vars(found).values()) for found in self.factors.values()), 0)
+        return payload_bytes([self.mass, *self.segments.values()]) + one_site * len(self.factors) + -(-mask_bits // 8)
 
-    def require_sound(self, schema: Schema) -> None:
+    def require_sound(self, schema: Schema, known_sites: Set[str] = frozenset()) -> None:
+        """The factors of `known_sites` are passed over, since the receiver keeps its own."""
         require_schema(self.schema, schema)
         if self.masks != schema.masks:
             raise RefusedMessageError("A neighbouring head's masks differ from the frozen ones.")
@@ -74,7 +75,8 @@ class PeerMessage:
         ]
         # The root of a negative count or variance is not finite either.
         parts += [(self.mass.sqrt(), (roles,))]
-        parts += [(part, factors) for found in self.factors.values() for part in (found.mean, found.variance.sqrt())]
+        news = [self.factors[site] for site in self.factors.keys() - known_sites]
+        parts += [(part, factors) for found in news for part in (found.mean, found.variance.sqrt())]
         if self.degree < 0 or not all(
             part is not None and part.shape == shape and part.isfinite().all() for part, shape in parts
         ):

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from types import SimpleNamespace
 
 import torch
 from opacus import GradSampleModule
@@ -49,7 +50,7 @@ def opacus_clipped_sum(
 
 
 def _follower_sum(models: Models, experience: Experience, clip: float | None, row: int) -> Tensor:
-    schema, objective = models.schema, experience.objective.of_follower(row)
+    schema, objective = models.schema, experience.objective.part(followers=slice(row, row + 1))
     actor_weights, critic_weights = models.weights[row].split([schema.actor.size, schema.critic.size])
     actor = _Module(schema.actor, actor_weights, models.context[row])
     critic = _Module(schema.critic, critic_weights, models.context[row])
@@ -69,7 +70,8 @@ def _follower_sum(models: Models, experience: Experience, clip: float | None, ro
 
     # Only Opacus's clipping is used; `Release.mean` adds the noise, in float64, for every engine.
     optimiser = DPOptimizer(
-        torch.optim.SGD(both.parameters(), lr=0),
+        # It reads only the parameters, and building a torch optimiser would load 50 MB of compiler.
+        SimpleNamespace(param_groups=[{"params": list(both.parameters())}]),
         noise_multiplier=0,
         max_grad_norm=math.inf if clip is None else clip,
         expected_batch_size=None,

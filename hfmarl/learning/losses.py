@@ -39,10 +39,10 @@ class Objective:
     acting_logits: Tensor | None = None
     """[follower, action, step, episode] of the weights that acted, once the weights have moved on."""
 
-    def of_follower(self, row: int) -> "Objective":
-        rows = slice(row, row + 1)
-        logits = None if self.acting_logits is None else self.acting_logits[rows]
-        return Objective(self.actions[rows], self.advantages[rows], self.value_targets[rows], self.entropy, logits)
+    def part(self, followers: slice = slice(None), episodes: slice = slice(None)) -> "Objective":
+        place = followers, ..., episodes
+        logits = None if self.acting_logits is None else self.acting_logits[place]
+        return Objective(self.actions[place], self.advantages[place], self.value_targets[place], self.entropy, logits)
 
     def logit_gradient(self, logits: Tensor) -> Tensor:
         """∂/∂logits of A · log π(a) + β · H(π), for logits [follower, action, step, episode].

@@ -12,6 +12,8 @@ class Ledger:
 
     def charge(self, slots: range, *, noise: NoiseSource, releases: int = 1) -> Release:
         """Spend a range of fresh slots in full, on `releases` noised means."""
+        if not slots or slots.step != 1:
+            raise PrivacyError(f"A release needs a run of consecutive episode slots, not {slots}.")
         if slots.start < self.next_slot:
             raise PrivacyError(
                 f"Episode slots below {self.next_slot} are spent; using slot {slots.start} again would exceed ε."

@@ -17,6 +17,9 @@ NoiseSource = Callable[[torch.Size], Tensor]
 
 # Opacus adds the same margin to a norm, which keeps the two engines equal.
 NORM_MARGIN = 1e-6
+# Rounding in a float32 sum of a few hundred episodes can move it a little further than the clip allows,
+# so the noise is that much larger.
+ROUNDING_MARGIN = 5e-5
 
 
 def seeded_noise(generator: torch.Generator) -> NoiseSource:
@@ -61,7 +64,7 @@ class Release:
 
     def noise_std(self, norm: float) -> float:
         """The standard deviation of the noise in each entry of a released mean."""
-        return self.noise_multiplier * norm / self.episodes
+        return self.noise_multiplier * norm * (1 + ROUNDING_MARGIN) / self.episodes
 
     def mean(self, total: Tensor, norm: float) -> Tensor:
         """Release a sum of per-episode terms, each within `norm`, as a noised mean over the public count."""

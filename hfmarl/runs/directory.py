@@ -22,6 +22,7 @@ from hfmarl.section import validate
 
 MANIFEST = "run.json"
 CHECKPOINTS_KEPT = 2
+SUMMARY_KEYS = {"target", "baselines", "acr", "factors", "bytes", "privacy", "rounds", "agent_steps", "train_seconds"}
 SETTINGS_NOTE = "# A copy of this run's settings, to start another run from. `hfmarl resume` reads run.json.\n\n"
 
 
@@ -46,7 +47,10 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         self.require_finished()
-        return storage.read_json(self.path / "summary.json")
+        summary = storage.read_json(self.path / "summary.json")
+        if missing := SUMMARY_KEYS - summary.keys():
+            raise storage.DamagedFileError(f"{self.path / 'summary.json'} is damaged: it lacks {min(missing)!r}.")
+        return summary
 
     @cached_property
     def settings(self) -> Settings:

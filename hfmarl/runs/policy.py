@@ -13,7 +13,6 @@ from torch import Tensor
 
 from hfmarl.errors import UserError, suggest
 from hfmarl.federation.acting import Actors, full_context
-from hfmarl.federation.head import Head
 from hfmarl.federation.schema import Schema
 from hfmarl.runs import storage
 from hfmarl.runs.directory import Run
@@ -22,16 +21,26 @@ FILE = "policy.safetensors"
 CACHED_ACTORS = 16_384
 
 
-def save_policy(run: Run, head: Head, *, factors: Mapping[str, Tensor], target: str) -> None:
-    """`factors` holds each site's estimate, in scaled units. The segments, critic included, let training go on."""
-    size = head.schema.actor.size
+def save_policy(
+    run: Run,
+    schema: Schema,
+    *,
+    by_role: Tensor,
+    default: Tensor,
+    segments: Mapping[str, Tensor],
+    factors: Mapping[str, Tensor],
+    target: str,
+) -> None:
+    """`factors` holds each site's estimate, in scaled units. A head's `segments` let training go on elsewhere."""
+    size = schema.actor.size
     details = {
-        "schema": head.schema.model_dump(mode="json"),
+        "schema": schema.model_dump(mode="json"),
         "factors": {site: estimate.tolist() for site, estimate in factors.items()},
         "target": target,
     }
-    actors = {"by_role": head.weights_by_role()[:, :size], "default": head.default_weights()[:size]}
-    storage.write_tensors(run.path / FILE, {**actors, **head.segments}, details)
+    storage.write_tensors(
+        run.path / FILE, {"by_role": by_role[:, :size], "default": default[:size], **segments}, details
+    )
 
 
 def load_model(run: Run) -> tuple[Schema, dict[str, Tensor]]:

@@ -32,9 +32,16 @@ class Outcome:
 
 
 def write_results(run: Run, outcome: Outcome) -> None:
-    summary = _summary(run.settings, outcome)
-    factors = {site: estimate.mean for site, estimate in outcome.factors.items()}
-    save_policy(run, outcome.head, factors=factors, target=run.settings.target.name)
+    head, summary = outcome.head, _summary(run.settings, outcome)
+    save_policy(
+        run,
+        head.schema,
+        by_role=head.weights_by_role(),
+        default=head.default_weights(),
+        segments=head.segments,
+        factors={site: estimate.mean for site, estimate in outcome.factors.items()},
+        target=run.settings.target.name,
+    )
     storage.write_atomically(run.path / "metrics.csv", outcome.metrics.to_csv())
     storage.write_atomically(run.path / "report.html", render_report(summary, outcome.metrics))
     storage.write_json(run.path / "summary.json", summary)

@@ -22,6 +22,8 @@ Overrides = Mapping[str, Any] | Sequence[str]
 def load_settings(scenario: str | os.PathLike[str], overrides: Overrides = (), seed: int | None = None) -> Settings:
     name = os.fspath(scenario)
     values = {"scenario": {"name": name}} if name in SCENARIO_NAMES else _read_file(Path(name))
+    if not values:
+        raise UserError(f"{name} holds no settings. `hfmarl init wireless` prints a file to start from.")
     if isinstance(overrides, str):
         overrides = [overrides]
     pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [parse_override(text) for text in overrides]

@@ -43,6 +43,23 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
         "Training": f"{summary['rounds']:,} rounds, {summary['episodes_per_site']:,} episodes per site, "
         f"{summary['agent_steps']:,} agent-steps in {summary['train_seconds']:.1f} s.",
     }
-    if target["reward"] <= target["random_reward"]:
-        lines["Warning"] = "The policy is no better than random actions. Try more train.rounds or train.episodes."
+    if warnings := _warnings(summary):
+        lines["Warning"] = " ".join(warnings)
     return lines
+
+
+def _warnings(summary: Mapping[str, Any]) -> list[str]:
+    target, warnings = summary["target"], []
+    if target["reward"] <= target["random_reward"]:
+        warnings.append(
+            "The policy is no better than random actions. Try more train.rounds or train.episodes, "
+            "or a smaller train.actor_step."
+        )
+    for name, found in summary["factors"][target["name"]].items():
+        trained = [factors[name]["estimate"] for site, factors in summary["factors"].items() if site != target["name"]]
+        margin = 3 * found["standard_error"]
+        if not min(trained) - margin <= found["estimate"] <= max(trained) + margin:
+            warnings.append(
+                f"The target's {name} lies outside what training covered, {min(trained):.2f} to {max(trained):.2f}."
+            )
+    return warnings

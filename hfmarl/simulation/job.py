@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
+from hfmarl.errors import UserError
 from hfmarl.runs import storage
 from hfmarl.runs.directory import Run
 from hfmarl.runs.metrics import Metrics
@@ -79,13 +80,21 @@ class Job:
     def finish(self) -> None:
         settings = self._settings
         self._progress("Scoring the baselines", settings.train.rounds, settings.train.rounds)
+        if all(map(math.isnan, self._metrics.series("staleness"))):
+            raise UserError(
+                "No upload reached a head before the run ended, so nothing was learnt. Raise federation.deadline, "
+                "or lower simulation.compute_seconds or simulation.delay_seconds."
+            )
+        random_reward = self._target.random_reward()
+        if self._metrics.series("target_reward")[-1] <= random_reward:
+            self._training.require_sane_weights()
         counters = {name: int(count) for name, count in self._training.counters.items()}
         outcome = Outcome(
             head=self._head,
             factors={**self._groundwork.factors, settings.target.name: self._target_factors},
             metrics=self._metrics,
             baselines=self._target.baselines(),
-            random_reward=self._target.random_reward(),
+            random_reward=random_reward,
             agent_steps=settings.batches * settings.train.episodes * self._steps_per_slot,
             episodes_per_site=settings.episodes_per_site,
             follower_updates=counters["follower_updates"],

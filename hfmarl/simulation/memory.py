@@ -11,7 +11,7 @@ from hfmarl.simulation.plant import episodes_per_piece, thread_count
 
 LIBRARY_BYTES = 500e6
 # The allocator keeps freed blocks, and each operation makes short-lived copies.
-SLACK = 1.5
+SLACK = 1.2
 # Weights, optimiser, parcels in flight, heads' buffers, noise and a checkpoint being written.
 WEIGHT_COPIES = 24
 CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -52,6 +52,6 @@ def require_memory(settings: Settings) -> None:
     needed, available = needed_bytes(settings), available_bytes()
     if needed > available:
         raise UserError(
-            f"This run needs about {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available. "
+            f"This run needs up to {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available. "
             "Free some, or start with a lower scenario.grid, model.hidden or train.passes, or fewer sites.sources."
         )

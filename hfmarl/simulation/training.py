@@ -17,8 +17,8 @@ from hfmarl.simulation.plant import SimulatedPlant
 from hfmarl.simulation.streams import stream
 from hfmarl.worlds.contract import Layout
 
-# Inputs lie within [-1, 1] and healthy weights below 100; past this, a softmax has no gradient left.
-DIVERGED_WEIGHT = 1e4
+# Inputs lie within [-1, 1]. A very long run can drift past the first bound and still act well; none passes the second.
+SUSPECT_WEIGHT, DIVERGED_WEIGHT = 100.0, 1e4
 COUNTERS = ("rounds", "follower_updates", "uplink", "downlink", "peer")
 
 
@@ -149,9 +149,13 @@ class Training:
             head.mix([messages[peer] for peer in self._graph[index]])
             self.counters["peer"] += len(self._graph[index]) * messages[index].size
 
-    def _require_stable(self, *weights: Tensor) -> None:
-        if not all(part.abs().max() < DIVERGED_WEIGHT for part in weights):
+    def require_sane_weights(self) -> None:
+        """For a policy that ends no better than chance: was that divergence?"""
+        self._require_stable(*self.heads[0].segments.values(), bound=SUSPECT_WEIGHT)
+
+    def _require_stable(self, *weights: Tensor, bound: float = DIVERGED_WEIGHT) -> None:
+        if not all(part.abs().max() < bound for part in weights):
             raise DivergedError(
-                f"Training diverged in round {self.rounds_done + 1}: a weight passed {DIVERGED_WEIGHT:g}. Start again "
-                "with a smaller train.actor_step, train.critic_step or federation.server_step."
+                f"Training diverged by round {min(self.rounds_done + 1, self._settings.train.rounds)}: a weight passed "
+                f"{bound:g}. Start again with a smaller train.actor_step, train.critic_step or federation.server_step."
             )
