@@ -97,7 +97,7 @@ def test_lambda_blends_own_reward_with_the_neighbourhood_mean(own_reward):
     update(followers, range(EPISODES))
     (released,) = ledger.released
     expected = autograd_sum(followers.schema, released.seen, released.seen, clip=None, own_reward=own_reward)
-    torch.testing.assert_close(released.total, expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(released.total.float(), expected, atol=2e-4, rtol=1e-4)
 
 
 @given(own=st.floats(-9, 9), other=st.floats(-9, 9), share=st.floats(0, 1))
