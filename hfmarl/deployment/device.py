@@ -59,6 +59,7 @@ class Device:
         self.model, self._control = DeviceModel(bundle, self.plant, self._ledger), Control.read(bundle)
         self.model.restore(self._control.version)
         self._order = Order(serial=0, task="wait")
+        self._begun_task: int | None = None
         self._closed_task: int | None = None
         self._changed, self._model_lock = threading.Condition(), threading.Lock()
         self._learner = ThreadPoolExecutor(1)
@@ -153,7 +154,7 @@ class Device:
         order, acting = self._order, self.model.acting
         self.plant.resting_actor = partial(acting.actors.act, self.plant.link) if acting else None
         self.plant.purpose = order.task
-        is_open = order.first_slot != self._closed_task
+        is_open = order.first_slot != self._begun_task
         if is_open and (order.task == "moments" or (order.task == "factors" and self.model.schema)):
             self._survey(order.task, order.first_slot)
         elif acting is None or self.model.followers is None:
@@ -208,28 +209,35 @@ class Device:
     def _survey(self, kind: Survey, first_slot: int) -> None:
         """Do a task of random actions over the slots that the head named, unless they have begun or are spent."""
         slots = survey_slots(kind, first_slot, self._settings, joins_late=self._bundle.joins_late)
-        schema, outgoing = self.model.schema, None
+        schema, self._begun_task = self.model.schema, first_slot
         explorers = Explorers(self._bundle.scenario.layout, torch.tensor(self._bundle.agents), self.plant, self._ledger)
         fresh = first_slot >= max(self.plant.next_slot, self._ledger.next_slot)
-        try:
-            # Neighbours hear noised results before the upload exists, so the slots are recorded as spent first.
-            if not (fresh and self._free() and self._record(slots.stop, None)):
-                return
-            tensors: dict[str, Tensor]
-            if kind == "moments":
-                tensors = vars(explorers.moments(slots, system_noise))
-            elif schema is not None:
-                levels, variances = explorers.factor_levels(schema.factor_model, slots, system_noise)
-                tensors = {"levels": levels, "variances": variances}
-            else:
-                return
-            self._wait_for_tick(self.plant.episode_ended_at)
+        tensors: dict[str, Tensor] = {}
+        # Neighbours hear noised results before the upload exists, so the slots are recorded as spent first.
+        if fresh and self._free() and self._record(slots.stop, None):
+            with suppress(CutShortError):
+                if kind == "moments":
+                    tensors = vars(explorers.moments(slots, system_noise))
+                elif schema is not None:
+                    levels, variances = explorers.factor_levels(schema.factor_model, slots, system_noise)
+                    tensors = {"levels": levels, "variances": variances}
+        if tensors:
             outgoing = Outgoing(Upload(kind=kind, first_slot=slots.start, end_slot=slots.stop), tensors)
-            outgoing = outgoing if self._record(slots.stop, outgoing) else None
-        finally:
-            with self._changed:
-                self._closed_task, self._outbox = first_slot, outgoing or self._outbox
-                self._changed.notify_all()
+            self._in_background(partial(self._deliver_survey, outgoing, self.plant.episode_ended_at))
+            self._wait(lambda: self._closed_task == first_slot, patience(self._bundle))
+        else:
+            self._closed_task = first_slot
+
+    def _deliver_survey(self, outgoing: Outgoing, since: float) -> None:
+        recorded = self._record(outgoing.upload.end_slot, outgoing)
+        self._wait_for_tick(since)
+        with self._changed:
+            # A later survey may have been missed meanwhile.
+            self._closed_task, self._outbox = self._begun_task, outgoing if recorded else None
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        self._learning = learning = self._learner.submit(work)
+        learning.add_done_callback(self._wake)
 
     def _train(self, followers: Followers, acting: Models, progress: float) -> None:
         slots = self._current_batch()
@@ -241,8 +249,7 @@ class Device:
         )
         episodes = sum(piece.objective.actions.shape[2] for piece in pieces)
         if self._free() and slots.start >= self._ledger.next_slot and 2 * episodes > len(slots):
-            self._learning = self._learner.submit(self._learn, acting, pieces, slots, progress, time.monotonic())
-            self._learning.add_done_callback(self._wake)
+            self._in_background(partial(self._learn, acting, pieces, slots, progress, time.monotonic()))
         del pieces
         self._wait(self._settled, patience(self._bundle))
 

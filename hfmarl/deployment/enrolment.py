@@ -69,8 +69,12 @@ def _tell_keepers(member: Bundle, bundles: list[Bundle], *, admit: str | None, r
 
 
 def _find(folder: Path, name: str) -> tuple[Bundle, list[Bundle]]:
-    Plan.read(folder)
+    heads = [f"head-{index}" for index in range(len(Plan.read(folder).sites))]
     bundles = {bundle.name: bundle for bundle in load_all(folder)}
+    hubs = [bundle.hub_name for bundle in bundles.values() if isinstance(bundle, DeviceBundle) and bundle.hub_name]
+    for keeper in (*heads, *hubs):
+        if keeper not in bundles:
+            raise UserError(f"{folder / keeper} is missing, so its list of keys cannot be changed. Copy it back.")
     if name not in bundles:
         raise UserError(f"{folder} has no member {name!r}. {suggest(name, bundles)}")
     return bundles[name], list(bundles.values())

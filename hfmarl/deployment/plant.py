@@ -23,6 +23,7 @@ from hfmarl.worlds.rollout import Actor, Record
 log = logging.getLogger("hfmarl")
 ResultT = TypeVar("ResultT")
 RETRY_SECONDS = 0.5
+STEP = "step"
 
 
 class CutShortError(Exception):
@@ -41,21 +42,23 @@ class DeviceLink:
     def at(self, step: int, tag: str) -> None:
         """Name the exchanges that follow, so that only those for the same purpose meet."""
         self._step, self._count, self._tag = step, 0, tag
-        self.stale = torch.zeros(len(self._own), dtype=torch.bool)
+        self.stale = torch.zeros(len(self._own), 1, dtype=torch.bool)
+        """[agent, episode] whose view at this step lacks a neighbour's state."""
 
     def gather(self, values: Tensor, hops: int) -> Tensor:
         """A follower that misses a neighbour gets NaN. A neighbour's own NaN reads zero, and spreads no further."""
         agents, received = self._exchange(values, hops) if self._needs_others[hops - 1] else (self._own[:0], values[:0])
         self._count += 1
-        pool = torch.cat([values, received, values.new_zeros(1, *values.shape[1:])]).nan_to_num_(0, 0, 0)
+        pool = torch.cat([values, received, values.new_zeros(1, *values.shape[1:])])
         # The last entry serves index -1, an empty slot.
         rows = torch.full((self._agents + 1,), -1)
         rows[torch.cat([self._own, agents, torch.tensor([-1])])] = torch.arange(len(pool))
         rows = rows[self._tables[hops - 1]]
         view, missing = pool[rows], (rows < 0).any(1)
-        view[:, 0] = values
+        if self._tag == STEP:
+            self.stale = missing[:, None] | ~view.isfinite().flatten(1, 2).all(1)
+        view.nan_to_num_(0, 0, 0)[:, 0] = values
         view[missing] = torch.nan
-        self.stale |= missing
         return view
 
     def _exchange(self, values: Tensor, hops: int) -> tuple[Tensor, Tensor]:
@@ -139,9 +142,9 @@ class DevicePlant:
         for step in range(self._layout.episode_length):
             started = time.monotonic()
             states.append(self._ask("sense", (episodes, agents, variables)).permute(1, 2, 0))
-            self.link.at(step, "step")
+            self.link.at(step, STEP)
             chosen = actor(states[-1], self.generator) if actor else torch.full((agents, episodes), -1)
-            trusted = self._allowed(chosen) & states[-1].isfinite().all(1) & ~self.link.stale[:, None]
+            trusted = self._allowed(chosen) & states[-1].isfinite().all(1) & ~self.link.stale
             trusted &= time.monotonic() - started <= self._deadline
             if not trusted.all():
                 chosen = torch.where(trusted, chosen, self._safe_actions(states[-1]))
