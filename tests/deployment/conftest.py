@@ -1,0 +1,16 @@
+import pytest
+
+from hfmarl.deployment import cluster, device, driver, head_groundwork, peers
+
+
+@pytest.fixture
+def brisk(monkeypatch):
+    """Shorten the pauses of members that run in this process."""
+    monkeypatch.setattr(device, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(device, "TRIAL_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(device, "TICK_SHARE_OF_DEADLINE", 1e-4)
+    monkeypatch.setattr(driver, "RECONNECT_SECONDS", 0.02)
+    monkeypatch.setattr(cluster, "REFUSAL_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(head_groundwork, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(peers, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(peers, "RETRY_SECONDS", 0.05)
