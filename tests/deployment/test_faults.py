@@ -37,6 +37,15 @@ def test_training_survives_six_faults(tmp_path):
     assert trial.faults_found() == []
     assert trial.result.finished
 
+    # One missing line shows, and a kill between a write and its line is accounted for.
+    books = trial.books("head-0")
+    for member, kind in (("head-0", "applied"), ("device-0-0", "released")):
+        trial.forget_last(member, kind)
+        assert trial.books("head-0") != books
+        assert trial.faults_found() or kind == "released"
+        trial.enter_unlogged(member)
+        assert trial.books("head-0") == books
+
 
 A, B, C, D = ((first, first + 8) for first in (8, 16, 24, 32))
 SOUND = Books(released=[(0, 8), A, B, C, D], changes=[A, B, C, D], applied=[A, B, C], ledger_at=40, checkpoint_at=32)

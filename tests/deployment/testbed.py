@@ -311,12 +311,20 @@ class Trial:
         self.outcomes.append(Outcome("kill -9 of a follower during discovery", 0, 0, seconds, 0))
 
     def _kill(self, member):
-        """It stays down until `_mend`. A write that reached the disk and not the log is entered from the disk."""
-        self.fleet.holding, bundle = True, self.fleet.bundles[member]
+        """It stays down until `_mend`."""
+        self.fleet.holding = True
         self.kills[member] += 1
         self.fleet.processes[member].kill()
         self.fleet.processes[member].wait()
-        unlogged = []
+        self.enter_unlogged(member)
+
+    def forget_last(self, member, kind):
+        """As if the member had died just before it logged that."""
+        self._events[member].remove(self.events(member, kind)[-1])
+
+    def enter_unlogged(self, member):
+        """A dead member's last write may have reached the disk and not the log."""
+        bundle, unlogged = self.fleet.bundles[member], []
         if member in DEVICES and (last := LedgerFile(bundle).read()[1]):
             upload = last.upload.model_dump()
             if slots_of(upload) not in map(slots_of, self.events(member, "released")):
