@@ -73,6 +73,10 @@ def test_a_prior_gives_way_to_an_estimate_that_contradicts_it():
     assert float(estimate(0.9, 0.01).given(estimate(0.0, 1e-4)).mean) == pytest.approx(0.9, abs=0.02)
 
 
+def test_actions_that_no_neighbour_has_do_not_blur_the_evidence():
+    assert kept_variables({"scenario.grid": 1, "privacy.epsilon": 16}) == ["queue_1", "queue_2"]
+
+
 def test_a_longer_queue_is_kept_whole():
     overrides = {"privacy.epsilon": "off", "scenario.deadline": 3, "discovery.episodes": 2048}
     assert kept_variables(overrides) == ["queue_1", "queue_2", "queue_3"]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.statistics import Columns
+from hfmarl.worlds.contract import Layout
 
 Masks = dict[str, tuple[str, ...]]
 """The parents of each next variable and of the reward."""
@@ -41,14 +42,14 @@ class Discovery:
     residual_variance: Tensor
 
 
-def discover(sites: Sequence[Evidence], variables: Sequence[str], columns: Columns) -> Discovery:
+def discover(sites: Sequence[Evidence], layout: Layout) -> Discovery:
+    variables, columns = [variable.name for variable in layout.variables], Columns.of(layout)
     pool = Evidence.pooled(sites)
     causes = columns.causes
     constant = _constant_variables(pool, sites, columns)
     # Index of each cause's variable; all of a slot's action columns share the last index.
     kind = torch.arange(columns.per_slot).clamp(max=columns.variables).repeat(columns.slots)
-    never_filled = pool.covariance.diagonal()[:causes] == 0
-    in_play = ~torch.cat([constant, torch.tensor([False])])[kind] & ~never_filled
+    in_play = ~torch.cat([constant, torch.tensor([False])])[kind] & _possible_causes(layout)
     fit = _regress(pool, in_play.nonzero()[:, 0], causes)
 
     negligible = torch.full((columns.variables + 1,), NEGLIGIBLE_EFFECT, dtype=torch.float64)
@@ -74,6 +75,14 @@ def discover(sites: Sequence[Evidence], variables: Sequence[str], columns: Colum
         for effect, row in zip([*variables, REWARD], parents, strict=True)
     }
     return Discovery(masks, coefficients * edges[group], pool.mean[:causes], residual)
+
+
+def _possible_causes(layout: Layout) -> Tensor:
+    """[cause] False for a slot or an action that no agent has. Such a column would hold nothing but noise."""
+    own = torch.cat(
+        [torch.ones(len(layout.agents), len(layout.variables), dtype=torch.bool), layout.action_mask[:, 1:]], 1
+    )
+    return (own[layout.neighbours] & (layout.neighbours >= 0)[:, :, None]).any(0).flatten()
 
 
 def _spare(edges: Tensor, constant: Tensor, *, noised: bool) -> Tensor:

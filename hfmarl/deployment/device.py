@@ -221,7 +221,8 @@ class Device:
                 elif schema is not None:
                     levels, variances = explorers.factor_levels(schema.factor_model, slots, system_noise)
                     tensors = {"levels": levels, "variances": variances}
-        if tensors:
+        # Noised sums are always finite. A NaN is a neighbour that dropped out before the last exchange.
+        if tensors and all(part.isfinite().all() for part in tensors.values()):
             outgoing = Outgoing(Upload(kind=kind, first_slot=slots.start, end_slot=slots.stop), tensors)
             self._in_background(partial(self._deliver_survey, outgoing, self.plant.episode_ended_at))
             self._wait(lambda: self._closed_task == first_slot, patience(self._bundle))

@@ -16,6 +16,8 @@ from hfmarl.federation.agreement import Agreement
 log = logging.getLogger("hfmarl")
 MIN_COVERAGE = 0.7
 MAX_LEAD_BATCHES = 16
+# An order can arrive two held polls after the reply that it builds on.
+MIN_LEAD_SECONDS = 6.0
 ATTEMPTS_THAT_COUNT_AS_PROGRESS = 2
 
 
@@ -92,6 +94,8 @@ def _attempt(state: HeadState, kind: Survey, attempt: int) -> dict[str, Tensor] 
     state.wait(lambda: len(slots_reached()) == len(members), state.cluster.explain_silence)
     # The lead gives the order time to reach every device before the first slot begins.
     lead = min(2 ** (attempt - 1), MAX_LEAD_BATCHES) * settings.train.episodes
+    if settings.deploy.plant != "trial":
+        lead = max(lead, int(MIN_LEAD_SECONDS / settings.scenario.episode_seconds) + 1)
     slots = survey_slots(kind, max(slots_reached()) + lead, settings, joins_late=not state.bundle.trains)
     for member in members:
         member.survey = None

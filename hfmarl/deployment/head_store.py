@@ -9,6 +9,7 @@ from hfmarl.deployment.bundle import HeadBundle
 from hfmarl.federation.head import Head
 from hfmarl.federation.schema import Schema
 from hfmarl.runs import storage
+from hfmarl.runs.streams import stream
 
 
 class HeadRecord(BaseModel):
@@ -27,7 +28,7 @@ def new_head(bundle: HeadBundle, schema: Schema) -> Head:
     """Every head draws the same first weights. They are public, so the settings' seed may decide them."""
     settings, roles = bundle.settings, torch.arange(len(schema.roles))
     schema.require_fit(bundle.scenario.layout, settings.model, settings.federation.segments)
-    weights = schema.initial_weights(torch.Generator().manual_seed(settings.seed))
+    weights = schema.initial_weights(stream(settings.seed, "weights"))
     episodes = torch.full_like(roles, settings.train.episodes)
     return Head(schema, settings.federation, weights, roles=roles, episodes=episodes, degree=len(bundle.neighbours))
 

@@ -21,7 +21,7 @@ from hfmarl.errors import RefusedMessageError
 from hfmarl.worlds.contract import Episodes
 from hfmarl.worlds.link import hop_tables
 
-TRIAL_BLOCK = 512
+TRIAL_BLOCK = 256
 # Waiting for a neighbour may take this much of a step's deadline; the rest is for deciding.
 WAIT_SHARE = 0.7
 REWARDS_KEPT = 256

@@ -1,6 +1,8 @@
 """The three programs that run on real hosts: a head, a device and a site's hub. Each runs until `stop`."""
 
+import ctypes
 import importlib
+import platform
 import threading
 from contextlib import closing
 from functools import partial
@@ -16,6 +18,7 @@ from hfmarl.errors import UserError
 
 # Spares a flash card. A new problem is written at once.
 DEVICE_STATUS_SECONDS = 10
+M_MMAP_THRESHOLD, M_ARENA_MAX = -3, -8
 
 
 def run_head(folder: Path, stop: threading.Event, *, listen_host: str | None = None) -> None:
@@ -44,6 +47,7 @@ def run_follower(folder: Path, stop: threading.Event, *, stock_flower: bool = Fa
 
     bundle = load_bundle(folder, DeviceBundle)
     bundle.credentials.client_context()
+    _keep_the_heap_small()
     # Loading Opacus later would hold up the control loop for seconds.
     importlib.import_module("hfmarl.federation.opacus_gradients")
     # Denormal numbers are slow, which would let chosen weights turn a secret state into a delay.
@@ -74,6 +78,14 @@ def run_site(folder: Path, stop: threading.Event, *, listen_host: str | None = N
         reporting(bundle, hub.status, 1),
     ):
         stop.wait()
+
+
+def _keep_the_heap_small() -> None:
+    """glibc otherwise keeps a heap for each thread, and the largest tensors that each has ever held."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_ARENA_MAX, 1)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**19)
 
 
 def _require_valid_certificate(bundle: HeadBundle | SiteBundle) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.masks import discover
-from hfmarl.causal.statistics import Columns
 from hfmarl.federation.schema import Schema
 from hfmarl.federation.settings import SegmentScopes
 from hfmarl.learning.settings import ModelSettings
@@ -31,5 +30,5 @@ class Agreement:
     def schema(self, layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> Schema:
         # One fixed order of sites gives every head the same sums, and so the same digest.
         evidence = [self.known[site] for site in self._all_sites]
-        discovery = discover(evidence, [variable.name for variable in layout.variables], Columns.of(layout))
+        discovery = discover(evidence, layout)
         return Schema.build(layout, discovery, model, scopes)

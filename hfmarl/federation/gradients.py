@@ -1,5 +1,6 @@
 """Sums of clipped per-episode gradients, for all followers at once."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -108,8 +109,9 @@ def guarded_clipped_sum(
     if episodes <= EPISODES_PER_FLOAT32_SUM:
         try:
             return engine(models, experience, clip).double()
-        except Exception:
+        except Exception as error:
             if episodes == 1:
+                logging.getLogger("hfmarl").warning("An episode counts as zero: %r", error)
                 return torch.zeros_like(models.weights, dtype=torch.float64)
     halves = experience.part(slice(episodes // 2)), experience.part(slice(episodes // 2, None))
     return torch.add(*(guarded_clipped_sum(engine, models, half, clip) for half in halves))

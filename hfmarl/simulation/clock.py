@@ -14,7 +14,7 @@ from torch import Tensor
 from hfmarl.federation.messages import Parcel
 from hfmarl.federation.schema import Segment
 from hfmarl.runs.settings import Settings
-from hfmarl.simulation.streams import stream
+from hfmarl.runs.streams import stream
 
 DOWNLOAD_SHARE_OF_DEADLINE = 0.25
 

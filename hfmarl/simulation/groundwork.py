@@ -16,8 +16,8 @@ from hfmarl.federation.schema import Schema
 from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.mechanism import seeded_noise
 from hfmarl.runs.settings import Settings
+from hfmarl.runs.streams import stream
 from hfmarl.simulation.plant import SimulatedPlant
-from hfmarl.simulation.streams import stream
 from hfmarl.worlds.contract import Layout
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from hfmarl.simulation.streams import stream
+from hfmarl.runs.streams import stream
 from hfmarl.worlds.contract import Scenario
 from hfmarl.worlds.link import LocalLink
 from hfmarl.worlds.rollout import Actor, Record, play

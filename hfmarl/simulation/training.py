@@ -11,10 +11,10 @@ from hfmarl.federation.head import Head
 from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.mechanism import seeded_noise
 from hfmarl.runs.settings import Settings
+from hfmarl.runs.streams import stream
 from hfmarl.simulation.clock import Clock, InFlight
 from hfmarl.simulation.groundwork import Groundwork
 from hfmarl.simulation.plant import SimulatedPlant
-from hfmarl.simulation.streams import stream
 from hfmarl.worlds.contract import Layout
 
 # Inputs lie within [-1, 1]. A very long run can drift past the first bound and still act well; none passes the second.

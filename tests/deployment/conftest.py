@@ -12,5 +12,6 @@ def brisk(monkeypatch):
     monkeypatch.setattr(driver, "RECONNECT_SECONDS", 0.02)
     monkeypatch.setattr(cluster, "REFUSAL_PAUSE_SECONDS", 0.02)
     monkeypatch.setattr(head_groundwork, "LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(head_groundwork, "MIN_LEAD_SECONDS", 0.0)
     monkeypatch.setattr(peers, "POLL_SECONDS", 0.1)
     monkeypatch.setattr(peers, "RETRY_SECONDS", 0.05)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from helpers import command, seeded
+from helpers import command
 from rig import ALONE, Federation, bundle_of, deploy, small, until
 
 from hfmarl.deployment.codec import decode, encode
@@ -97,8 +97,9 @@ def test_a_real_paced_federation_finishes_every_phase(tmp_path, monkeypatch, cha
             assert (rig.problems(), rig.device.plant.fallbacks) == ("", fallbacks)
 
 
-def test_a_survey_leads_a_fast_plant_by_more_than_an_order_takes_to_arrive(tmp_path):
+def test_a_survey_leads_a_fast_plant_by_more_than_an_order_takes_to_arrive(tmp_path, monkeypatch):
     """At 40 ms an episode, a plant is 100 slots past its last reply after two held polls of 2 s."""
+    monkeypatch.undo()
     folder = deploy(tmp_path / "deployment", ALONE | {"scenario.step_seconds": 0.004, "scenario.episode_length": 10})
     name, closed = bundle_of(folder).federation, None
 
@@ -178,7 +179,6 @@ def test_deployed_and_simulated_weights_agree(tmp_path, monkeypatch):
     records = [Record(*map(torch.cat, zip(*(vars(r).values() for r, _ in batch), strict=True))) for batch in batches]
     noise = (torch.cat([draws[number] for _, draws in batch]) for batch in batches for number in range(2))
     monkeypatch.setattr(training, "seeded_noise", lambda generator: lambda shape: next(noise))
-    monkeypatch.setattr(training, "stream", lambda seed, *purpose: seeded(seed))
     settings, layout = load_settings("wireless", small(changes), None), bundle_of(folder).scenario.layout
     factors = {f"site_{site}": head.factors[f"site_{site}"] for site, head in enumerate(heads)}
     simulated = training.Training(settings, layout, Replay(layout, records), Groundwork(heads[0].schema, factors, {}))
