@@ -75,6 +75,7 @@ class Device:
             "version": self.model.version,
             "episodes": self.plant.episodes,
             "fallback_steps": self.plant.fallbacks,
+            "overrun_slots": self.plant.overruns,
             "updates": self._updates,
             "spent_slots": self._ledger.next_slot,
             "problems": [text for text in (*self._problems.values(), self.model.problem, self.plant.problem) if text],
@@ -224,7 +225,7 @@ class Device:
         # Noised sums are always finite. A NaN is a neighbour that dropped out before the last exchange.
         if tensors and all(part.isfinite().all() for part in tensors.values()):
             outgoing = Outgoing(Upload(kind=kind, first_slot=slots.start, end_slot=slots.stop), tensors)
-            self._in_background(partial(self._deliver_survey, outgoing, self.plant.episode_ended_at))
+            self._in_background(partial(self._deliver_survey, outgoing, self.plant.slot_end()))
             self._wait(lambda: self._closed_task == first_slot, patience(self._bundle))
         else:
             self._closed_task = first_slot
@@ -250,7 +251,7 @@ class Device:
         )
         episodes = sum(piece.objective.actions.shape[2] for piece in pieces)
         if self._free() and slots.start >= self._ledger.next_slot and 2 * episodes > len(slots):
-            self._in_background(partial(self._learn, acting, pieces, slots, progress, time.monotonic()))
+            self._in_background(partial(self._learn, acting, pieces, slots, progress, self.plant.slot_end()))
         del pieces
         self._wait(self._settled, patience(self._bundle))
 
@@ -290,7 +291,7 @@ class Device:
 
     def _wait_for_tick(self, since: float) -> None:
         tick = TICK_SHARE_OF_DEADLINE * self._settings.federation.deadline
-        self._stop.wait(since + math.ceil((time.monotonic() - since) / tick) * tick - time.monotonic())
+        self._stop.wait(since + max(1, math.ceil((time.monotonic() - since) / tick)) * tick - time.monotonic())
 
     def _record(self, next_slot: int, outgoing: Outgoing | None) -> bool:
         """Nothing is sent unless this has put it on the disk."""

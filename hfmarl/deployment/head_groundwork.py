@@ -95,7 +95,7 @@ def _attempt(state: HeadState, kind: Survey, attempt: int) -> dict[str, Tensor] 
     # The lead gives the order time to reach every device before the first slot begins.
     lead = min(2 ** (attempt - 1), MAX_LEAD_BATCHES) * settings.train.episodes
     if settings.deploy.plant != "trial":
-        lead = max(lead, int(MIN_LEAD_SECONDS / settings.scenario.episode_seconds) + 1)
+        lead = max(lead, int(MIN_LEAD_SECONDS / settings.slot_seconds) + 1)
     slots = survey_slots(kind, max(slots_reached()) + lead, settings, joins_late=not state.bundle.trains)
     for member in members:
         member.survey = None

@@ -9,6 +9,7 @@ log = logging.getLogger("hfmarl")
 # A device is waited for until it has missed this many versions, and a neighbour's message is used up to this late.
 GRACE = 3
 MAX_LAG = 10
+BATCHES_REMEMBERED = 32
 
 
 def train(state: HeadState) -> None:
@@ -29,16 +30,26 @@ def train(state: HeadState) -> None:
         state.wait(
             lambda: bool(cluster.inbox) or behind(), cluster.explain_silence, episodes=2 * settings.train.episodes
         )
-        if cluster.inbox:
-            state.wait_until(cluster.first_upload_at + settings.federation.deadline, everyone_is_in)
-            state.progressed()
-        _catch_up(state)
-        _apply_uploads(state)
-        if record.batches % settings.federation.interval == 0 or behind():
-            _exchange(state)
+        if cluster.inbox and not behind() and _batch_ends(state) <= set(record.batch_ends):
+            # Stragglers from a batch that is counted already must not use up another round.
+            _apply_uploads(state)
+        else:
+            if cluster.inbox:
+                state.wait_until(cluster.first_upload_at + settings.federation.deadline, everyone_is_in)
+                state.progressed()
+            record.batches += 1
+            record.batch_ends = [*record.batch_ends, *sorted(_batch_ends(state))][-BATCHES_REMEMBERED:]
+            _catch_up(state)
+            _apply_uploads(state)
+            if record.batches % settings.federation.interval == 0 or behind():
+                _exchange(state)
         state.announce("train" if record.round < settings.train.rounds else "act")
     # One past the last round marks the final model, for sites that join and heads that fell behind.
     peers.post(settings.train.rounds + 1, state.head.peer_message())
+
+
+def _batch_ends(state: HeadState) -> set[int]:
+    return {upload.end_slot for upload, _ in state.cluster.inbox.values()}
 
 
 def _catch_up(state: HeadState) -> None:
@@ -62,7 +73,6 @@ def _apply_uploads(state: HeadState) -> None:
         state.record.confirmed[name] = upload.end_slot
         applied.append({"device": name, **upload.model_dump(exclude={"kind"})})
     head.apply()
-    state.record.batches += 1
     # Before neighbours hear of them: after a crash the devices would send them again, and they would count twice.
     state.checkpoint()
     for fields in applied:
@@ -72,11 +82,9 @@ def _apply_uploads(state: HeadState) -> None:
 def _exchange(state: HeadState) -> None:
     head, peers, rounds = state.head, state.peers, state.settings.train.rounds
     number = state.record.round + 1
-    if peers.furthest() > number + 1 and (newest := peers.newest()):
-        # After an outage this head skips to the others' round. If they are done, so is the model.
+    if peers.furthest() > number + 1:
+        # After an outage this head skips to the others' round.
         number = min(peers.furthest(), rounds)
-        if peers.furthest() > rounds:
-            head.adopt(newest.segments)
     peers.post(number, head.peer_message())
     punctual = [peer for peer in peers.neighbours.values() if peer.latest >= number - 1]
     deadline = time.monotonic() + state.settings.federation.deadline

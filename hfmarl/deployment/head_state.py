@@ -81,7 +81,7 @@ class HeadState:
 
     def wait(self, ready: Callable[[], bool], what: Callable[[], str], *, episodes: int = 0) -> None:
         """Wait without limit. If it takes too long for `episodes` to explain, the status says `what` for."""
-        playing = 0 if self.settings.deploy.plant == "trial" else episodes * self.settings.scenario.episode_seconds
+        playing = 0 if self.settings.deploy.plant == "trial" else episodes * self.settings.slot_seconds
         self._waiting_for, self._allowance = what, playing + self.settings.deploy.stall_seconds
         self.wait_until(math.inf, ready)
 

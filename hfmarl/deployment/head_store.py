@@ -16,6 +16,8 @@ class HeadRecord(BaseModel):
     serial: int = 0
     round: int = 0
     batches: int = 0
+    batch_ends: list[int] = []
+    """The end slots of the last few batches, by which a late upload is told from a new batch."""
     rounds_alone: int = 0
     """Since it last heard a neighbour."""
     pretrained: bool = False

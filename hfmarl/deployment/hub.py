@@ -51,7 +51,7 @@ def patience(bundle: Bundle) -> float:
 
 
 def lobby_seconds(bundle: Bundle) -> float:
-    return patience(bundle) + bundle.settings.scenario.episode_seconds + bundle.settings.deploy.step_deadline
+    return patience(bundle) + bundle.settings.slot_seconds + bundle.settings.deploy.step_deadline
 
 
 def hub_limit(bundle: Bundle) -> int:

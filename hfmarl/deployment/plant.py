@@ -4,10 +4,11 @@ Whatever goes wrong in an episode turns that follower's record of it into NaN, w
 every release. Nothing about it reaches the head.
 """
 
-import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,64 +16,17 @@ import torch
 from torch import Tensor
 
 from hfmarl.deployment.bundle import DeviceBundle
+from hfmarl.deployment.device_link import STEP, DeviceLink
 from hfmarl.deployment.driver import Driver
 from hfmarl.deployment.hub import TRIAL_BLOCK
-from hfmarl.worlds.link import hop_tables
 from hfmarl.worlds.rollout import Actor, Record
 
-log = logging.getLogger("hfmarl")
 ResultT = TypeVar("ResultT")
 RETRY_SECONDS = 0.5
-STEP = "step"
 
 
 class CutShortError(Exception):
     """The slots asked for were not played, for a reason that has nothing to do with any episode's content."""
-
-
-class DeviceLink:
-    def __init__(self, bundle: DeviceBundle, driver: Driver) -> None:
-        self._driver, self._own = driver, torch.tensor(bundle.agents)
-        layout = bundle.scenario.layout
-        self._agents = len(layout.agents)
-        self._tables = [table[self._own] for table in hop_tables(layout.neighbours, bundle.settings.model.kappa)]
-        self._needs_others = [not torch.isin(table[table >= 0], self._own).all() for table in self._tables]
-        self.at(0, "")
-
-    def at(self, step: int, tag: str) -> None:
-        """Name the exchanges that follow, so that only those for the same purpose meet."""
-        self._step, self._count, self._tag = step, 0, tag
-        self.stale = torch.zeros(len(self._own), 1, dtype=torch.bool)
-        """[agent, episode] whose view at this step lacks a neighbour's state."""
-
-    def gather(self, values: Tensor, hops: int) -> Tensor:
-        """A follower that misses a neighbour gets NaN. A neighbour's own NaN reads zero, and spreads no further."""
-        agents, received = self._exchange(values, hops) if self._needs_others[hops - 1] else (self._own[:0], values[:0])
-        self._count += 1
-        pool = torch.cat([values, received, values.new_zeros(1, *values.shape[1:])])
-        # The last entry serves index -1, an empty slot.
-        rows = torch.full((self._agents + 1,), -1)
-        rows[torch.cat([self._own, agents, torch.tensor([-1])])] = torch.arange(len(pool))
-        rows = rows[self._tables[hops - 1]]
-        view, missing = pool[rows], (rows < 0).any(1)
-        if self._tag == STEP:
-            self.stale = missing[:, None] | ~view.isfinite().flatten(1, 2).all(1)
-        view.nan_to_num_(0, 0, 0)[:, 0] = values
-        view[missing] = torch.nan
-        return view
-
-    def _exchange(self, values: Tensor, hops: int) -> tuple[Tensor, Tensor]:
-        try:
-            answer = self._driver.exchange(values.numpy(), position=(self._step, self._count), tag=self._tag, hops=hops)
-            agents, received = (
-                torch.tensor(np.array(answer[0], np.int64)),
-                torch.tensor(np.array(answer[1], np.float32)),
-            )
-            others = (agents >= 0) & (agents < self._agents) & ~torch.isin(agents, self._own)
-            return agents[others], received.view(len(agents), *values.shape[1:])[others]
-        except Exception as error:
-            log.debug("exchange failed: %r", error)
-            return self._own[:0], values[:0]
 
 
 class DevicePlant:
@@ -88,8 +42,18 @@ class DevicePlant:
         self.purpose = ""
         self.interrupted: Callable[[], bool] = lambda: False
         self.episodes = self.fallbacks = 0
-        self.episode_ended_at = time.monotonic()
+        self.overruns = 0
         self.problem: str | None = None
+        self._settings, self._joiner = bundle.settings, ThreadPoolExecutor(1)
+        self._slot_began_at = -math.inf
+
+    def slot_end(self) -> float:
+        """When the present slot ends on the fixed clock. Work that overruns it ends on a later multiple of the gap."""
+        now, gap = time.monotonic(), self._settings.deploy.episode_gap
+        if self._trial or self._slot_began_at == -math.inf:
+            return now
+        planned = self._slot_began_at + self._settings.slot_seconds
+        return planned + max(0, math.ceil((now - planned) / gap)) * gap
 
     def play(self, slots: range, actor: Actor | None, study: Callable[[Record], ResultT]) -> Iterator[ResultT]:
         """Go on acting until `slots` have passed, and study those of them that this device was there for."""
@@ -109,6 +73,11 @@ class DevicePlant:
         self._play_block(None, None)
 
     def _play_block(self, wanted: range | None, actor: Actor | None) -> tuple[range | None, Record | None]:
+        if not self._trial:
+            # A head sees slots pass. What an episode held, and what chosen weights made of it, must not set their pace.
+            now = time.monotonic()
+            self.overruns += 0 < now - self._slot_began_at - self._settings.slot_seconds < math.inf
+            self._stop.wait(self.slot_end() - now)
         try:
             block = self._begin(wanted)
             self.problem = self._driver.problem
@@ -118,7 +87,7 @@ class DevicePlant:
             if self._trial:
                 self._stop.wait(RETRY_SECONDS)
                 return None, None
-        episodes = len(block) if block else 1
+        episodes, self._slot_began_at = len(block) if block else 1, time.monotonic()
         # A slot number that comes twice would put two episodes where the noise pays for one.
         block = block if block and block.start >= self.next_slot else None
         if block:
@@ -127,13 +96,18 @@ class DevicePlant:
         return block, self._play_episodes(episodes, actor if counted else self.resting_actor)
 
     def _begin(self, wanted: range | None) -> range | None:
-        block, longest = self._driver.begin(self.next_slot, wanted), TRIAL_BLOCK if self._trial else 1
+        joining = self._joiner.submit(self._driver.begin, self.next_slot, wanted)
+        # A safe step can make this device a step late. A longer wait keeps neighbours from taking turns at that.
+        if not self._trial and not wait([joining], self._step_seconds + 2 * self._deadline).done:
+            while not (joining.done() or self._stop.is_set()):
+                self._play_episodes(1, None, until=joining.done)
+        block, longest = joining.result(), TRIAL_BLOCK if self._trial else 1
         # An error spoils a whole block, so in a longer one a single episode could take others out of a release.
         if block is not None and not (isinstance(block, range) and 0 < block.stop - block.start <= longest):
             raise ValueError(f"it returned {block!r:.80}, and should return None or a range of at most {longest} slot")
         return block
 
-    def _play_episodes(self, episodes: int, actor: Actor | None) -> Record:
+    def _play_episodes(self, episodes: int, actor: Actor | None, until: Callable[[], bool] = lambda: False) -> Record:
         """Tensors are [agent, ..., episode] here, and [episode, agent, ...] at the driver."""
         agents, variables = len(self._mask), len(self._layout.variables)
         self._ask("reset", None)
@@ -153,10 +127,12 @@ class DevicePlant:
             actions.append(chosen)
             rewards.append(self._ask("actuate", (episodes, agents), chosen.T.numpy().copy()).T)
             if not self._trial and not rewards[-1].isfinite().all():
-                # A step that failed takes its usual time, or the pace of slots would tell the head of it.
+                # A step that failed takes its usual time, which keeps this device in step with its neighbours.
                 self._stop.wait(started + self._step_seconds - time.monotonic())
+            if until():
+                break
         states.append(self._ask("sense", (episodes, agents, variables)).permute(1, 2, 0))
-        self.episodes, self.episode_ended_at = self.episodes + episodes, time.monotonic()
+        self.episodes += episodes
         earned = torch.stack(rewards, 1).masked_fill(spoilt[:, None], torch.nan)
         return Record(torch.stack(states, 2), torch.stack(actions, 1), earned)
 

@@ -38,6 +38,8 @@ class DeploySettings(Section):
     """The driver of the real plant as "module:class", or "trial" for a simulated site served over the network."""
     step_deadline: float = Field(2.0, gt=0, le=1e6)
     """Seconds from sensing to acting. A device that would miss it applies its safe controller."""
+    episode_gap: float = Field(0.1, gt=0, le=1e6)
+    """Seconds of slack after each real episode. Slots keep this fixed pace, so that it tells a head nothing."""
     stall_seconds: float = Field(90.0, gt=0, le=1e9)
     """A head that has made no progress for this long, beyond the time its episodes take, says why."""
 
@@ -82,6 +84,11 @@ class Settings(Section):
             "followers_per_site": self.scenario.agent_count,
             "noise_multiplier": guarantee.noise_multiplier(releases=self.train.passes) if guarantee else 0.0,
         }
+
+    @property
+    def slot_seconds(self) -> float:
+        """From the start of one episode to the next at a real plant."""
+        return self.scenario.episode_seconds + self.deploy.episode_gap
 
     @property
     def batches(self) -> int:

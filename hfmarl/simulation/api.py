@@ -88,7 +88,7 @@ def check(
         "target": settings.target.name,
         "rounds": settings.train.rounds,
         "episodes_per_site": settings.episodes_per_site,
-        "plant_seconds": settings.episodes_per_site * settings.scenario.episode_seconds,
+        "plant_seconds": settings.episodes_per_site * settings.slot_seconds,
         "memory_bytes": round(needed_bytes(settings)),
         "privacy": settings.privacy_summary(),
     }

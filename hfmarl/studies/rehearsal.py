@@ -37,7 +37,7 @@ def rehearse(
         raise UserError(f"{run.path} holds a finished run already. Write new bundles with `hfmarl deploy init`.")
     with storage.exclusively(run.path):
         with fleet or Fleet(folder) as members:
-            rehearsal = _Rehearsal(plan, members, watch)
+            rehearsal = _Rehearsal(plan, members, watch, folder / "logs" / "curve.safetensors")
             rehearsal.train()
             measured = rehearsal.score_target()
         if not run.exists:
@@ -48,7 +48,7 @@ def rehearse(
 
 
 class _Rehearsal:
-    def __init__(self, plan: Plan, fleet: Fleet, watch: Callable[[Statuses], None]) -> None:
+    def __init__(self, plan: Plan, fleet: Fleet, watch: Callable[[Statuses], None], curve_file: Path) -> None:
         self._settings, self._fleet, self._watch = plan.settings, fleet, watch
         self._heads = {b.site: b for b in fleet.bundles.values() if isinstance(b, HeadBundle)}
         self._trials = {b.site: b.name for b in fleet.bundles.values() if isinstance(b, SiteBundle) and b.trial}
@@ -57,9 +57,14 @@ class _Rehearsal:
             raise UserError(f"The head's bundle of site {missing[0]!r} is not in this folder. Copy it back.")
         self._statuses: Statuses = {}
         self._written_at = dict.fromkeys(fleet.bundles, time.monotonic())
-        self._metrics, self._round = Metrics(), 0
-        self._first_round_at: float | None = None
-        self._train_seconds = 0.0
+        self._metrics, self._round, self._train_seconds, self._curve_file = Metrics(), 0, 0.0, curve_file
+        if curve_file.exists():
+            tensors, details = storage.read_tensors(curve_file)
+            self._metrics = Metrics(details["columns"], tensors["rows"])
+            self._round, self._train_seconds = (
+                int(self._metrics.series("round")[-1]),
+                self._metrics.series("seconds")[-1],
+            )
 
     def _look(self) -> list[dict[str, Any]]:
         """Returns the heads' statuses."""
@@ -79,18 +84,19 @@ class _Rehearsal:
         return [self._statuses[bundle.name] for bundle in self._heads.values()]
 
     def train(self) -> None:
+        clock_zero = None
         while True:
             heads = self._look()
             unfinished = [head for head in heads if not head.get("finished")]
             furthest = max(head.get("round", 0) for head in heads)
-            if self._first_round_at is None and any(head.get("task") == "train" for head in heads):
-                self._first_round_at = time.monotonic()
-            if furthest > self._round:
-                self._round, self._train_seconds = (
-                    furthest,
-                    time.monotonic() - (self._first_round_at or time.monotonic()),
-                )
+            if clock_zero is None and (furthest > self._round or any(head.get("task") == "train" for head in heads)):
+                clock_zero = time.monotonic() - self._train_seconds - LOOK_SECONDS
+            if clock_zero is not None and furthest > self._round:
+                self._round, self._train_seconds = furthest, time.monotonic() - clock_zero
                 self._metrics.add(self._row())
+                storage.write_tensors(
+                    self._curve_file, {"rows": self._metrics.table()}, {"columns": self._metrics.columns}
+                )
             if not unfinished:
                 return
             if all(head.get("stalled") for head in unfinished):

@@ -35,6 +35,7 @@ SMALL = {
     "discovery.factor_episodes": 4,
     "adapt.episodes": 4,
     "deploy.step_deadline": 30.0,
+    "deploy.episode_gap": 0.001,
 }
 ALONE = {"deploy.plant": "rig:Bench", "deploy.devices_per_site": 1}
 

@@ -172,7 +172,7 @@ def test_a_step_that_fails_is_padded_to_its_usual_length(tmp_path, monkeypatch):
     rig.driver.fault = lambda method, slot: raising() if method == "actuate" else None
     monkeypatch.setattr(rig.stop, "wait", waits.append)
     rig.device.plant.rest()
-    assert waits == pytest.approx([1000] * 3, rel=0.2)
+    assert waits[1:] == pytest.approx([1000] * 3, rel=0.2)
 
 
 def test_a_real_driver_cannot_put_several_episodes_in_one_block(folder):

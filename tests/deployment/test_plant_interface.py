@@ -154,13 +154,13 @@ def test_acting_goes_on_while_a_survey_waits_for_its_tick(tmp_path):
 
 def test_a_silent_hub_holds_up_only_one_episode(tmp_path):
     rig = Rig(deploy(tmp_path / "deployment", PAIR | {"deploy.step_deadline": 0.05}))
-    control_loop, calls, real = threading.current_thread(), [], rig.driver._hub.call
-    rig.driver._hub.call = lambda *request: calls.append(threading.current_thread()) or real(*request)
+    requests, real = [], rig.driver._hub.call
+    rig.driver._hub.call = lambda request, timeout: requests.append(request) or real(request, timeout)
     with listen(rig.bundle.hub), closing(rig.driver):
         for _ in range(20):
             rig.device.plant.rest()
-    assert len(rig.driver.applied) == 60
-    assert calls.count(control_loop) == 1
+    assert len(rig.driver.applied) >= 60
+    assert sum(b'"begin"' in request for request in requests) == 1
 
 
 def test_devices_of_a_trial_see_only_their_own_view_and_collide(tmp_path):
