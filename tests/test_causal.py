@@ -77,6 +77,12 @@ def test_actions_that_no_neighbour_has_do_not_blur_the_evidence():
     assert kept_variables({"scenario.grid": 1, "privacy.epsilon": 16}) == ["queue_1", "queue_2"]
 
 
+def test_weak_discovery_does_not_bend_the_factor(tmp_path):
+    changes = {"scenario.grid": 3, "discovery.episodes": 512, "discovery.factor_episodes": 1024}
+    factors = hfmarl.simulate("wireless", quick(changes), out=tmp_path).summary["factors"]
+    assert {site: factors[site]["queue_2"]["estimate"] for site in ARRIVALS} == pytest.approx(ARRIVALS, abs=0.02)
+
+
 def test_a_longer_queue_is_kept_whole():
     overrides = {"privacy.epsilon": "off", "scenario.deadline": 3, "discovery.episodes": 2048}
     assert kept_variables(overrides) == ["queue_1", "queue_2", "queue_3"]

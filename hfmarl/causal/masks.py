@@ -37,7 +37,7 @@ ROUNDING = 1e-6
 class Discovery:
     masks: Masks
     coefficients: Tensor
-    """[cause, effect] of the linear transition model, zero where there is no edge."""
+    """[cause, effect] of the linear transition model, zero where no edge is established."""
     cause_means: Tensor
     residual_variance: Tensor
 
@@ -74,7 +74,9 @@ def discover(sites: Sequence[Evidence], layout: Layout) -> Discovery:
         effect: tuple(name for name, is_parent in zip([*names, SITE], row, strict=True) if is_parent)
         for effect, row in zip([*variables, REWARD], parents, strict=True)
     }
-    return Discovery(masks, coefficients * edges[group], pool.mean[:causes], residual)
+    # An edge that noise left in has a coefficient made of noise, which would bend the factors.
+    established = fit.effects.abs() > SIGNIFICANT * (fit.errors + ROUNDING)
+    return Discovery(masks, coefficients * edges[group] * established, pool.mean[:causes], residual)
 
 
 def _possible_causes(layout: Layout) -> Tensor:
