@@ -11,7 +11,7 @@ from hfmarl.learning.settings import ModelSettings, TrainSettings
 from hfmarl.privacy.accounting import Guarantee
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.section import Section
-from hfmarl.worlds.settings import Site, SitesSettings, WirelessSettings
+from hfmarl.worlds.settings import ScenarioSettings, Site, SitesSettings, WirelessSettings
 
 
 class SimulationSettings(Section):
@@ -47,7 +47,7 @@ class DeploySettings(Section):
 class Settings(Section):
     seed: int = Field(0, ge=0, lt=2**63)
     """One seed gives one result."""
-    scenario: WirelessSettings = WirelessSettings()
+    scenario: ScenarioSettings = WirelessSettings()
     sites: SitesSettings = SitesSettings()
     privacy: PrivacySettings = PrivacySettings()
     train: TrainSettings = TrainSettings()

@@ -57,6 +57,9 @@ class WirelessSettings(Section):
         return (2 * hops + 1) ** 2
 
 
+ScenarioSettings = WirelessSettings
+
+
 @dataclass(frozen=True)
 class Site:
     """One instance of a scenario. Its true factors build its world, and serve nothing else."""
