@@ -1,9 +1,11 @@
 """The base of every settings section, and its error messages."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError
+from pydantic_core import CoreSchema, InitErrorDetails, core_schema
 
 from hfmarl.errors import UserError, suggest
 
@@ -19,10 +21,48 @@ class Section(BaseModel):
     )
 
 
-def dotted_keys(section: type[Section], prefix: str = "") -> Iterator[str]:
+@dataclass(frozen=True, eq=False)
+class ByName(Generic[SectionT]):
+    """Annotates a section whose class is chosen by its `name` key.
+
+    pydantic's own tagged union would put the name into the path of every error, as in scenario.wireless.grid.
+    """
+
+    choices: Mapping[str, type[SectionT]]
+    default: str
+
+    def pick(self, values: Any) -> type[SectionT]:
+        """The class that a table or a section names, or else the default one."""
+        name = values.get("name") if isinstance(values, dict) else getattr(values, "name", None)
+        return self.choices.get(str(name), self.choices[self.default])
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_before_validator_function(self._validate, handler(source))
+
+    def _validate(self, values: Any) -> SectionT:
+        if isinstance(values, dict) and str(name := values.get("name", self.default)) not in self.choices:
+            reason = ValueError(f"is not known. {suggest(str(name), self.choices)}")
+            problem = InitErrorDetails(type="value_error", loc=("name",), input=name, ctx={"error": reason})
+            raise ValidationError.from_exception_data("name", [problem])
+        return self.pick(values).model_validate(values)
+
+
+def overlay(beneath: Mapping[str, Any], above: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge two tables, and the tables that both hold under one key."""
+    merged = {**beneath, **above}
+    for key in beneath.keys() & above.keys():
+        if isinstance(beneath[key], dict) and isinstance(above[key], dict):
+            merged[key] = overlay(beneath[key], above[key])
+    return merged
+
+
+def dotted_keys(section: type[Section], values: Any = None, prefix: str = "") -> Iterator[str]:
+    """Every key. Where a name chooses a section's keys, it is read from `values`."""
     for name, field in section.model_fields.items():
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from dotted_keys(field.annotation, f"{prefix}{name}.")
+        given = values.get(name) if isinstance(values, Mapping) else None
+        kind = next((mark.pick(given) for mark in field.metadata if isinstance(mark, ByName)), field.annotation)
+        if isinstance(kind, type) and issubclass(kind, Section):
+            yield from dotted_keys(kind, given, f"{prefix}{name}.")
         else:
             yield prefix + name
 
@@ -32,24 +72,25 @@ def validate(section: type[SectionT], values: Mapping[str, Any]) -> SectionT:
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        problems = [_describe(section, problem) for problem in error.errors()[:MAX_REPORTED_ERRORS]]
+        known = list(dotted_keys(section, values))
+        problems = [_describe(known, problem) for problem in error.errors()[:MAX_REPORTED_ERRORS]]
         raise UserError("\n".join(problems)) from None
 
 
-def _describe(section: type[Section], problem: Mapping[str, Any]) -> str:
+def _describe(known: list[str], problem: Mapping[str, Any]) -> str:
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])[1:]
     value = problem["input"]
     if problem["type"] == "extra_forbidden":
         while isinstance(value, dict) and value:
             inner, value = next(iter(value.items()))
             key = f"{key}.{inner}"
-        known = list(dotted_keys(section))
         same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1].lower()]
         return f"Unknown key {key}. {suggest(same_name[0] if len(same_name) == 1 else key, known)}"
     if problem["type"] == "model_type":
-        inside = next(other for other in dotted_keys(section) if other.startswith(f"{key}."))
+        inside = next(other for other in known if other.startswith(f"{key}."))
         return f"{key} is a section, not a value. Set a key inside it, such as {inside}."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    reason += "" if reason.endswith((".", "?")) else "."
     if isinstance(value, dict):
-        return f"{key}: {reason}." if key else f"{reason}."
-    return f"{key} = {value!r:.80}: {reason}."
+        return f"{key}: {reason}" if key else reason
+    return f"{key} = {value!r:.80}: {reason}"

@@ -12,7 +12,7 @@ import tomli_w
 from hfmarl.errors import UserError, suggest
 from hfmarl.runs.settings import Settings
 from hfmarl.section import Section, validate
-from hfmarl.worlds.settings import SCENARIO_NAMES
+from hfmarl.worlds.settings import SCENARIO_NAMES, with_scenario_defaults
 
 MAX_FILE_BYTES = 16 * 2**20
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -30,7 +30,7 @@ def load_settings(scenario: str | os.PathLike[str], overrides: Overrides = (), s
     for key, value in pairs if seed is None else [*pairs, ("seed", seed)]:
         _assign(values, key, _plain(value))
     try:
-        return validate(Settings, values)
+        return validate(Settings, with_scenario_defaults(values))
     except UserError as error:
         if name in SCENARIO_NAMES:
             raise

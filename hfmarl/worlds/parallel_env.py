@@ -14,25 +14,27 @@ from hfmarl.section import validate
 from hfmarl.worlds.contract import Scenario
 from hfmarl.worlds.link import LocalLink
 from hfmarl.worlds.registry import build_scenario
-from hfmarl.worlds.settings import SCENARIO_NAMES, Site, SitesSettings, WirelessSettings, read_site
+from hfmarl.worlds.settings import SCENARIOS, Site, read_site
 
 Observation = dict[str, NDArray[Any]]
 
 
 def make_env(scenario: str, **arguments: Any) -> "SiteEnv":
     """A PettingZoo `ParallelEnv`. Arguments are the scenario's settings and its domain factors."""
-    if scenario not in SCENARIO_NAMES:
-        raise UserError(f"Unknown scenario {scenario!r}. {suggest(scenario, SCENARIO_NAMES)}")
+    if scenario not in SCENARIOS:
+        raise UserError(f"Unknown scenario {scenario!r}. {suggest(scenario, SCENARIOS)}")
     arguments = {name: np.asarray(value).tolist() for name, value in arguments.items()}
-    ranges = WirelessSettings.factor_ranges
-    for name in arguments.keys() - {*ranges, *WirelessSettings.model_fields}:
-        raise UserError(f"Unknown argument {name}. {suggest(name, [*ranges, *WirelessSettings.model_fields])}")
+    kind = SCENARIOS[scenario]
+    ranges, target = kind.factor_ranges, kind.defaults["sites"]["target"]
+    for name in arguments.keys() - {*ranges, *kind.model_fields}:
+        raise UserError(f"Unknown argument {name}. {suggest(name, [*ranges, *kind.model_fields])}")
     factors = {name: arguments.pop(name) for name in ranges if name in arguments}
     try:
-        site = read_site(factors or SitesSettings().target, "make_env", "site", ranges)
+        factors = read_site(target, "sites.target", "site", ranges).factors | factors
+        site = read_site(factors, "make_env", "site", ranges)
     except ValueError as error:
         raise UserError(f"{error}.") from None
-    return SiteEnv(build_scenario(validate(WirelessSettings, arguments)), site, scenario)
+    return SiteEnv(build_scenario(validate(kind, arguments)), site, scenario)
 
 
 class SiteEnv(ParallelEnv):  # type: ignore[misc]

@@ -1,63 +1,30 @@
 """Settings of the scenario and its sites."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializeAsAny
 
 from hfmarl.errors import suggest
-from hfmarl.section import Section
+from hfmarl.section import ByName, Section, overlay
+from hfmarl.worlds.base_settings import BaseScenarioSettings
+from hfmarl.worlds.wireless_settings import WirelessSettings as WirelessSettings
 
-SCENARIO_NAMES = ("wireless",)
+SCENARIOS: dict[str, type[BaseScenarioSettings]] = {
+    "wireless": WirelessSettings,
+}
+SCENARIO_NAMES = tuple(SCENARIOS)
 MAX_SITE_NAME = 80
 
-
-class WirelessSettings(Section):
-    """Radios on a grid that contend for access points."""
-
-    factor_ranges: ClassVar[dict[str, tuple[float, float]]] = {"arrival": (0.0, 1.0)}
-
-    name: Literal["wireless"] = "wireless"
-    """The built-in scenario."""
-    grid: int = Field(3, ge=1, le=1000)
-    """Access points along one side. A site has grid² of them, and (grid + 1)² users."""
-    success: list[Annotated[float, Field(ge=0, le=1)]] = []
-    """Each access point's chance to deliver a lone packet, row by row. Empty: a fixed uniform draw."""
-    deadline: int = Field(2, ge=1, le=16)
-    """Steps that a packet can wait."""
-    episode_length: int = Field(10, ge=1, le=1000)
-    """Steps in an episode."""
-    step_seconds: float = Field(0.004, gt=0, le=1e6)
-    """How long a step takes at the real plant."""
-
-    @model_validator(mode="after")
-    def _one_rate_per_access_point(self) -> Self:
-        if self.success and len(self.success) != self.grid**2:
-            raise ValueError(
-                f"success lists {len(self.success)} rates, but grid {self.grid} has {self.grid**2} access "
-                "points. Give one rate for each, or leave success out"
-            )
-        return self
-
-    @property
-    def agent_count(self) -> int:
-        return (self.grid + 1) ** 2
-
-    @property
-    def episode_seconds(self) -> float:
-        return self.episode_length * self.step_seconds
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """Variables, actions and context features of an agent, known without building the world."""
-        return self.deadline + 2, 5, 8
-
-    def slots_within(self, hops: int) -> int:
-        return (2 * hops + 1) ** 2
+_BY_NAME = ByName(SCENARIOS, default="wireless")
+ScenarioSettings = Annotated[SerializeAsAny[BaseScenarioSettings], _BY_NAME]
 
 
-ScenarioSettings = WirelessSettings
+def with_scenario_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a run's settings as given, over the defaults that their scenario has for the other sections."""
+    return overlay(_BY_NAME.pick(values.get("scenario")).defaults, values)
 
 
 @dataclass(frozen=True)
@@ -72,7 +39,7 @@ class SitesSettings(Section):
     """Where followers train, and where the result is tried."""
 
     sources: list[Any] = Field([0.2, 0.5, 0.8], min_length=1, max_length=256)
-    """The sites that train. Each is a value of the factor, or a table: {name = "east", arrival = 0.2}."""
+    """The sites that train. Each is a table of factors with an optional name; a lone factor can be a plain number."""
     target: Any = 0.65
     """The site that takes no part in training and adapts afterwards, in the same form."""
 
@@ -92,6 +59,9 @@ class SitesSettings(Section):
 
 def read_site(entry: Any, key: str, name: str, factor_ranges: dict[str, tuple[float, float]]) -> Site:
     """A site from a number (the scenario's one factor) or a table of factors with an optional name."""
+    if not isinstance(entry, dict) and len(factor_ranges) > 1:
+        example = ", ".join(f"{factor} = {(low + high) / 2:g}" for factor, (low, high) in factor_ranges.items())
+        raise ValueError(f"{key} should be a table of factors, such as {{{example}}}, not {entry!r:.80}")
     table = dict(entry) if isinstance(entry, dict) else {next(iter(factor_ranges)): entry}
     name = table.pop("name", name)
     if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= MAX_SITE_NAME):

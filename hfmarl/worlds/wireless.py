@@ -9,7 +9,8 @@ from torch import Tensor
 
 from hfmarl.worlds import wireless_baselines
 from hfmarl.worlds.contract import Controller, Layout, Variable
-from hfmarl.worlds.settings import Site, WirelessSettings
+from hfmarl.worlds.settings import Site
+from hfmarl.worlds.wireless_settings import WirelessSettings
 
 ACCESS_POINT_OFFSETS = [(-1, -1), (-1, 0), (0, -1), (0, 0)]
 SLOT_OFFSETS = [(0, 0), (-1, -1), (-1, 0), (-1, 1), (0, -1), (0, 1), (1, -1), (1, 0), (1, 1)]

@@ -1,0 +1,48 @@
+"""What the settings of every scenario have in common."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from hfmarl.section import Section
+
+Name = Field(description="The built-in scenario. It decides the keys below, and the defaults of other sections.")
+EpisodeLength = Annotated[int, Field(ge=1, le=1000, description="Steps in an episode.")]
+StepSeconds = Annotated[float, Field(gt=0, le=1e6, description="How long a step takes at the real plant.")]
+
+
+class BaseScenarioSettings(Section):
+    factor_ranges: ClassVar[dict[str, tuple[float, float]]]
+    """The domain factors that describe a site, with their bounds."""
+    defaults: ClassVar[dict[str, Any]]
+    """Tables for the other sections, `sites` at least. A user's values lie on top of them."""
+
+    name: str
+    episode_length: EpisodeLength
+    step_seconds: StepSeconds
+    distractors: int = Field(0, ge=0, le=256)
+    """Irrelevant state variables added to each agent, for discovery to drop: white noise and slow drifts in turn."""
+
+    @property
+    @abstractmethod
+    def agent_count(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def own_sizes(self) -> tuple[int, int, int]:
+        """An agent's variables less distractors, its actions (or action dimensions), and its context features."""
+
+    @abstractmethod
+    def slots_within(self, hops: int) -> int:
+        """At least as many as the slots of an agent's view over so many hops."""
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Variables, actions and context features of an agent, known without building the world."""
+        variables, actions, context = self.own_sizes
+        return variables + self.distractors, actions, context
+
+    @property
+    def episode_seconds(self) -> float:
+        return self.episode_length * self.step_seconds
