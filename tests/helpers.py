@@ -16,7 +16,7 @@ from hfmarl.federation.followers import Followers
 from hfmarl.federation.schema import Schema
 from hfmarl.federation.settings import SegmentScopes
 from hfmarl.learning.settings import ModelSettings, TrainSettings
-from hfmarl.privacy.accounting import Guarantee
+from hfmarl.privacy.guarantee import Guarantee
 from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.worlds.link import LocalLink

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 
 from hfmarl.errors import PrivacyError
-from hfmarl.privacy.accounting import Guarantee, delta_of, epsilon_of, mu_of
+from hfmarl.privacy.accounting import delta_of, epsilon_of, mu_of
+from hfmarl.privacy.guarantee import Guarantee
 from hfmarl.privacy.ledger import Ledger
 
 DEFAULT = Guarantee(epsilon=4.0, delta=1e-5, followers_per_site=16)
@@ -78,7 +79,7 @@ def test_the_ledger_refuses_a_spent_slot(slots):
 
 @pytest.mark.parametrize("paid", [1, 3])
 def test_a_batch_is_released_only_as_often_as_was_paid_for(paid):
-    release = Ledger(DEFAULT).charge(range(4), noise=no_noise, releases=paid)
+    release = Ledger(DEFAULT, roles=[0]).charge(range(4), noise=no_noise, releases=paid)
     assert [float(release.mean(torch.tensor([2.0]), 1.0)) for _ in range(paid)] == [0.5] * paid
     with pytest.raises(PrivacyError):
         release.mean(torch.tensor([2.0]), 1.0)

@@ -121,7 +121,7 @@ def test_on_a_device_an_episode_that_raises_counts_as_zero_and_the_others_still_
         followers, ledger = make_followers(LAYOUT, record, clip=CLIP)
         engine = followers._engine
 
-        def raising_engine(models, experience, clip):
+        def raising_engine(models, experience, clip, order):
             if fussy and experience.objective.value_targets.isnan().any():
                 raise FloatingPointError
             return engine(models, experience, clip)

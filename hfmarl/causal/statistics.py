@@ -79,10 +79,10 @@ class Survey:
     centre: Tensor
     spread: Tensor
     moved: Tensor
-    noise_std: float
+    noise_std: Tensor
 
     @classmethod
-    def from_release(cls, released: Tensor, columns: Columns, noise_std: float) -> "Survey":
+    def from_release(cls, released: Tensor, columns: Columns, noise_std: Tensor) -> "Survey":
         centre, square = released[:, : -columns.variables].chunk(2, 1)
         centre = centre.clamp(-1, 1)
         spread = ((square - centre.square()).clamp(0, 1) + noise_std + MIN_VARIANCE).sqrt()
@@ -128,12 +128,12 @@ class Moments:
 
     @classmethod
     def from_release(
-        cls, released: Tensor, survey: Survey, columns: Columns, link: Link, noise_std: float, transitions: int
+        cls, released: Tensor, survey: Survey, columns: Columns, link: Link, noise_std: Tensor, transitions: int
     ) -> "Moments":
         centre, spread = columns.spread_out(survey.centre, link), columns.spread_out(survey.spread, link)
         symmetric = (released + released.mT) / 2
         mean = symmetric[:, -1, :-1]
         row, column = torch.triu_indices(columns.total, columns.total)
         covariance = (symmetric[:, row, column] - mean[:, row] * mean[:, column]) * spread[:, row] * spread[:, column]
-        noise = torch.tensor([survey.noise_std, noise_std / math.sqrt(2), transitions]).expand(len(released), -1)
+        noise = torch.cat([survey.noise_std, noise_std / math.sqrt(2), torch.full_like(noise_std, transitions)], 1)
         return cls(centre + spread * mean, covariance, spread, survey.moved, symmetric[:, -1, -1], noise)

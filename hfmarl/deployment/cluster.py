@@ -146,6 +146,10 @@ class Cluster:
         late = time.monotonic() - self.notice.posted_at > LAST_CALL_SECONDS
         return late or all(member.reply and member.reply.version == version for member in self.members.values())
 
+    def slot_passed_in_silence(self) -> int:
+        """Once every device's budget is spent, the slot that they have all acted up to. Until then, 0."""
+        return min(m.reply.next_slot if m.reply and m.reply.exhausted else 0 for m in self.members.values())
+
     def explain_silence(self) -> str:
         now = time.monotonic()
         silent = [

@@ -14,7 +14,7 @@ from torch import Tensor
 import hfmarl
 from hfmarl.errors import RefusedMessageError
 
-PROTOCOL = 1
+PROTOCOL = 2
 # Far above any honest value, and far enough below overflow that sums and squares of it stay finite.
 LARGEST_VALUE = 1e12
 Arrays = Mapping[str, "np.ndarray[Any, Any]"]

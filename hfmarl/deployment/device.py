@@ -15,8 +15,9 @@ from torch import Tensor
 
 from hfmarl.deployment.bundle import DeviceBundle
 from hfmarl.deployment.codec import Arrays, decode, encode
+from hfmarl.deployment.device_ledger import DeviceLedger, Outgoing
 from hfmarl.deployment.device_model import DeviceModel
-from hfmarl.deployment.device_store import Control, LedgerFile, Outgoing
+from hfmarl.deployment.device_store import Control
 from hfmarl.deployment.driver import Driver
 from hfmarl.deployment.hub import patience
 from hfmarl.deployment.plant import CutShortError, DevicePlant
@@ -26,7 +27,7 @@ from hfmarl.federation.explorers import Explorers
 from hfmarl.federation.followers import Followers
 from hfmarl.federation.gradients import Experience, Models
 from hfmarl.federation.messages import require_schema
-from hfmarl.privacy.ledger import Ledger
+from hfmarl.privacy.guarantee import GROUNDWORK
 from hfmarl.privacy.mechanism import system_noise
 
 log = logging.getLogger("hfmarl")
@@ -45,15 +46,9 @@ class Device:
 
     def __init__(self, bundle: DeviceBundle, driver: Driver, stop: threading.Event) -> None:
         self._bundle, self._settings, self._stop = bundle, bundle.settings, stop
-        self._ledger_file, self._ledger = LedgerFile(bundle), Ledger(bundle.settings.guarantee)
+        self._ledger = DeviceLedger(bundle)
+        self._outbox = self._ledger.open()
         self._problems: dict[str, str | None] = {}
-        self._outbox: Outgoing | None = None
-        self._may_release = True
-        try:
-            self._ledger.next_slot, self._outbox = self._ledger_file.read()
-        except UserError as error:
-            self._may_release = False
-            self._problems["ledger"] = f"{error} The device acts, but releases nothing until that file is restored."
         self.plant = DevicePlant(bundle, driver, next_slot=self._ledger.next_slot, stop=stop)
         self.plant.interrupted = lambda: Control.read(bundle) != self._control
         self.model, self._control = DeviceModel(bundle, self.plant, self._ledger), Control.read(bundle)
@@ -70,6 +65,7 @@ class Device:
         self._problems[topic] = problem
 
     def status(self) -> dict[str, Any]:
+        problems = (self._ledger.problem, *self._problems.values(), self.model.problem, self.plant.problem)
         return {
             "task": "frozen" if self._control.frozen else self._order.task,
             "version": self.model.version,
@@ -78,7 +74,8 @@ class Device:
             "overrun_slots": self.plant.overruns,
             "updates": self._updates,
             "spent_slots": self._ledger.next_slot,
-            "problems": [text for text in (*self._problems.values(), self.model.problem, self.plant.problem) if text],
+            "exhausted": self._exhausted(),
+            "problems": [text for text in problems if text],
         }
 
     def answer(self, payload: bytes) -> bytes:
@@ -109,6 +106,7 @@ class Device:
             version=self.model.version,
             closed_task=self._closed_task,
             refused=refused,
+            exhausted=self._exhausted() and self._settled(),
             held_ms=held_ms,
             upload=upload,
         )
@@ -123,6 +121,7 @@ class Device:
             self.model.adopt_schema(order.full_schema)
         if self.model.schema is not None and (order.task != "wait" or order.version is not None):
             require_schema(order.digest or "", self.model.schema)
+        self._ledger.compare_with_head(order.received_to)
         # While the learner has the weights, the download waits for the head's next order.
         if self._model_lock.acquire(blocking=False):
             try:
@@ -163,7 +162,7 @@ class Device:
             self._pause(order)
         elif order.task == "train" and not self._bundle.joins_late:
             self._train(self.model.followers, acting, order.progress)
-            if self._control.frozen or not self._may_release:
+            if self._control.frozen or not self._ledger.trusted or self._exhausted():
                 self._pause(order)
         else:
             for _ in self.plant.play(self._current_batch(), self.plant.resting_actor, lambda record: None):
@@ -215,7 +214,8 @@ class Device:
         fresh = first_slot >= max(self.plant.next_slot, self._ledger.next_slot)
         tensors: dict[str, Tensor] = {}
         # Neighbours hear noised results before the upload exists, so the slots are recorded as spent first.
-        if fresh and self._free() and self._record(slots.stop, None):
+        stages = GROUNDWORK[:-1] if kind == "moments" else GROUNDWORK[-1:]
+        if fresh and self._free() and self._ledger.affords(stages, slots) and self._ledger.record(slots.stop):
             with suppress(CutShortError):
                 if kind == "moments":
                     tensors = vars(explorers.moments(slots, system_noise))
@@ -231,7 +231,7 @@ class Device:
             self._closed_task = first_slot
 
     def _deliver_survey(self, outgoing: Outgoing, since: float) -> None:
-        recorded = self._record(outgoing.upload.end_slot, outgoing)
+        recorded = self._ledger.record(outgoing.upload.end_slot, outgoing)
         self._wait_for_tick(since)
         with self._changed:
             # A later survey may have been missed meanwhile.
@@ -250,7 +250,8 @@ class Device:
             )
         )
         episodes = sum(piece.objective.actions.shape[2] for piece in pieces)
-        if self._free() and slots.start >= self._ledger.next_slot and 2 * episodes > len(slots):
+        fresh = slots.start >= self._ledger.next_slot and 2 * episodes > len(slots)
+        if self._free() and fresh and self._ledger.affords(["training"], slots):
             self._in_background(partial(self._learn, acting, pieces, slots, progress, self.plant.slot_end()))
         del pieces
         self._wait(self._settled, patience(self._bundle))
@@ -261,7 +262,10 @@ class Device:
         return (learning is None or learning.done()) and self._outbox is None
 
     def _free(self) -> bool:
-        return self._may_release and not self._control.frozen and self._settled()
+        return self._ledger.trusted and not self._control.frozen and self._settled()
+
+    def _exhausted(self) -> bool:
+        return not self._ledger.affords(["training"], self._current_batch())
 
     def _wake(self, learning: Future[None]) -> None:
         error = learning.exception()
@@ -276,11 +280,16 @@ class Device:
             followers = self.model.followers
             if followers is None or self._control.frozen:
                 return
+            before = {name: live.clone() for name, live in followers.state().items()}
             change = followers.learn(acting, pieces, slots, progress=progress, noise=system_noise)
             pieces.clear()
             upload = Upload(kind="change", first_slot=slots.start, end_slot=slots.stop, version=int(change.versions[0]))
             outgoing = Outgoing(upload, dict(change.segments))
-            recorded = self._record(slots.stop, outgoing)
+            recorded = self._ledger.record(slots.stop, outgoing)
+            if not recorded:
+                # After a crash, later uploads would carry a step that the ledger knows nothing of.
+                for name, live in followers.state().items():
+                    live.copy_(before[name])
             self.model.publish(followers)
             # With the lock held, or a download that is taken would show when the computing ended.
             self._wait_for_tick(since)
@@ -292,18 +301,6 @@ class Device:
     def _wait_for_tick(self, since: float) -> None:
         tick = TICK_SHARE_OF_DEADLINE * self._settings.federation.deadline
         self._stop.wait(since + max(1, math.ceil((time.monotonic() - since) / tick)) * tick - time.monotonic())
-
-    def _record(self, next_slot: int, outgoing: Outgoing | None) -> bool:
-        """Nothing is sent unless this has put it on the disk."""
-        try:
-            self._ledger_file.write(next_slot, outgoing)
-        except UserError as error:
-            self.note("ledger", f"{error} Nothing is released until it can be written.")
-            return False
-        self.note("ledger", None)
-        if outgoing:
-            log.info("released", extra={"fields": outgoing.upload.model_dump()})
-        return True
 
     def _save(self, *, now: bool = False) -> None:
         try:

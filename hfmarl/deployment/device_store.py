@@ -1,6 +1,5 @@
-"""What a device keeps on its disk: the ledger, saved policies and the operator's wishes. Never an episode."""
+"""What a device keeps on its disk beside its ledger: saved policies and the operator's wishes. Never an episode."""
 
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,40 +7,11 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from hfmarl.deployment.bundle import DeviceBundle, load_bundle
-from hfmarl.deployment.protocol import Upload
 from hfmarl.deployment.status import read_status
 from hfmarl.errors import UserError
 from hfmarl.runs import storage
 
 POLICIES_KEPT = 8
-
-
-@dataclass(frozen=True)
-class Outgoing:
-    upload: Upload
-    tensors: dict[str, Tensor]
-
-
-class LedgerFile:
-    """The guarantee, the slots spent and the last noised upload, in one file that is replaced whole."""
-
-    def __init__(self, bundle: DeviceBundle) -> None:
-        self._path, guarantee = bundle.state_folder / "ledger.safetensors", bundle.settings.guarantee
-        self._guarantee = asdict(guarantee) if guarantee else None
-        self._owner = [bundle.federation, bundle.name]
-
-    def write(self, next_slot: int, outgoing: Outgoing | None = None) -> None:
-        upload = outgoing.upload.model_dump() if outgoing else None
-        details = {"owner": self._owner, "guarantee": self._guarantee, "next_slot": next_slot, "upload": upload}
-        storage.write_tensors(self._path, outgoing.tensors if outgoing else {}, details)
-
-    def read(self) -> tuple[int, Outgoing | None]:
-        tensors, details = storage.read_tensors(self._path)
-        if details.get("owner") != self._owner:
-            raise UserError(f"{self._path} is not this device's own ledger.")
-        if details["guarantee"] != self._guarantee:
-            raise UserError(f"{self._path} was kept under other privacy settings than the bundle now holds.")
-        return details["next_slot"], Outgoing(Upload(**details["upload"]), tensors) if details["upload"] else None
 
 
 class Control(BaseModel):

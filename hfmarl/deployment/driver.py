@@ -14,6 +14,7 @@ from hfmarl.deployment.calls import Client
 from hfmarl.deployment.codec import Arrays, decode, encode
 from hfmarl.deployment.hub import ACTING, HubAnswer, HubRequest, hub_limit, lobby_seconds
 from hfmarl.errors import HfmarlError, UserError
+from hfmarl.privacy.guarantee import fingerprint
 
 RECONNECT_SECONDS = 0.5
 NO_BLOCK = 2**53 - 1
@@ -92,7 +93,7 @@ class Driver(ABC):
             action="begin",
             slot=next_slot,
             wanted=(wanted.start, wanted.stop) if wanted else None,
-            privacy=repr(self.bundle.settings.guarantee),
+            privacy=fingerprint(self.bundle.settings.guarantee),
         )
         return self._call(request, None, 2 * lobby_seconds(self.bundle))
 

@@ -22,13 +22,20 @@ def train(state: HeadState) -> None:
         recent = int(state.head.version) - GRACE
         return all(name in cluster.inbox or m.last_upload_version < recent for name, m in cluster.members.items())
 
+    def silent_batch_end() -> int | None:
+        """Devices with no budget left upload nothing, and their batches must still make the rounds pass."""
+        end = cluster.slot_passed_in_silence() // settings.train.episodes * settings.train.episodes
+        return end if end > max(record.batch_ends, default=0) else None
+
     if record.round < settings.train.rounds:
         peers.post(record.round, state.head.peer_message())
         state.announce("train")
     while record.round < settings.train.rounds:
         # With no uploads of its own, a head still keeps up with its neighbours, and relays between them.
         state.wait(
-            lambda: bool(cluster.inbox) or behind(), cluster.explain_silence, episodes=2 * settings.train.episodes
+            lambda: bool(cluster.inbox or silent_batch_end()) or behind(),
+            cluster.explain_silence,
+            episodes=2 * settings.train.episodes,
         )
         if cluster.inbox and not behind() and _batch_ends(state) <= set(record.batch_ends):
             # Stragglers from a batch that is counted already must not use up another round.
@@ -38,7 +45,8 @@ def train(state: HeadState) -> None:
                 state.wait_until(cluster.first_upload_at + settings.federation.deadline, everyone_is_in)
                 state.progressed()
             record.batches += 1
-            record.batch_ends = [*record.batch_ends, *sorted(_batch_ends(state))][-BATCHES_REMEMBERED:]
+            ends = [silent] if (silent := silent_batch_end()) else sorted(_batch_ends(state))
+            record.batch_ends = [*record.batch_ends, *ends][-BATCHES_REMEMBERED:]
             _catch_up(state)
             _apply_uploads(state)
             if record.batches % settings.federation.interval == 0 or behind():

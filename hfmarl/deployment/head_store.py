@@ -31,7 +31,7 @@ def new_head(bundle: HeadBundle, schema: Schema) -> Head:
     settings, roles = bundle.settings, torch.arange(len(schema.roles))
     schema.require_fit(bundle.scenario.layout, settings.model, settings.federation.segments)
     weights = schema.initial_weights(stream(settings.seed, "weights"))
-    episodes = torch.full_like(roles, settings.train.episodes)
+    episodes = torch.tensor(settings.upload_weights(bundle.site))
     return Head(schema, settings.federation, weights, roles=roles, episodes=episodes, degree=len(bundle.neighbours))
 
 

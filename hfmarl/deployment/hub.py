@@ -18,6 +18,7 @@ from hfmarl.deployment.calls import Caller
 from hfmarl.deployment.codec import Arrays, Header, decode, encode
 from hfmarl.deployment.protocol import Count
 from hfmarl.errors import RefusedMessageError
+from hfmarl.privacy.guarantee import fingerprint
 from hfmarl.worlds.contract import Episodes
 from hfmarl.worlds.link import hop_tables
 
@@ -115,7 +116,7 @@ class Hub:
     def _admit(self, device: str, call: _Call) -> None:
         request, agents = call.request, len(self._bundle.devices[device])
         if request.action == "begin":
-            if request.privacy != repr(self._bundle.settings.guarantee):
+            if request.privacy != fingerprint(self._bundle.settings.guarantee):
                 raise RefusedMessageError("This device's privacy settings differ from its site's, which voids ε.")
             self._playing.discard(device)
         elif device not in self._playing or request.slot != self._slots.start:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hfmarl.deployment.bundle import Bundle, DeviceBundle, HeadBundle, Members, SiteBundle
 from hfmarl.deployment.credentials import Authority, require_host_name
-from hfmarl.deployment.device_store import LedgerFile
+from hfmarl.deployment.device_ledger import DeviceLedger
 from hfmarl.deployment.endpoint import Address
 from hfmarl.deployment.head_store import HeadRecord, HeadStore, new_head
 from hfmarl.errors import RefusedMessageError, UserError, suggest
@@ -155,7 +155,7 @@ def _write_site(
             **common(name), joins_late=not trains, agents=hosted, head=fleet, hub=hub, hub_name=hub_name
         )
         device.save()
-        LedgerFile(device).write(next_slot=0)
+        DeviceLedger(device).write()
         members.devices[name] = authority.issue(device.credentials.folder, name, "device")
 
     def write_server(bundle: Bundle, address: Address) -> None:

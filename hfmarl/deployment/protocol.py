@@ -49,6 +49,8 @@ class Reply(Header):
     closed_task: Count | None
     """The first slot of the last survey that this device finished or missed."""
     refused: bool = False
+    exhausted: bool = False
+    """Its privacy budget has no room for another upload."""
     held_ms: Count = 0
     """How long this reply waited for an upload, which the head's own clock shows it too."""
     upload: Upload | None = None

@@ -11,7 +11,8 @@ from torch import Tensor
 from hfmarl.causal.factors import FactorModel
 from hfmarl.causal.statistics import Columns, Moments, Survey, moment_sum, own_transitions, survey_sum
 from hfmarl.privacy.ledger import Ledger
-from hfmarl.privacy.mechanism import NoiseSource, Release
+from hfmarl.privacy.mechanism import NoiseSource
+from hfmarl.privacy.settings import Stage
 from hfmarl.worlds.contract import Layout
 from hfmarl.worlds.link import Link
 from hfmarl.worlds.rollout import Actor, Record, uniform_actor
@@ -30,6 +31,11 @@ class Plant(Protocol):
         """Play the episodes of some slots, and give `study` their records, a few whole episodes at a time."""
 
 
+def survey_and_moments(slots: range) -> tuple[range, range]:
+    split = len(slots) // SURVEY_SHARE
+    return slots[:split], slots[split:]
+
+
 @dataclass(frozen=True)
 class Explorers:
     layout: Layout
@@ -40,40 +46,44 @@ class Explorers:
     def moments(self, slots: range, noise: NoiseSource) -> Moments:
         """Spend the first quarter of `slots` on a survey, and the rest on moments standardised by it."""
         columns, link, steps = Columns.of(self.layout), self.plant.link, self.layout.episode_length
-        split = len(slots) // SURVEY_SHARE
-        first, release = self._release(
-            slots[:split], noise, columns.survey_norm, lambda own, clip: survey_sum(own, columns, clip)
+        opening, rest = survey_and_moments(slots)
+        first, noise_std = self._release(
+            "discovery", opening, noise, columns.survey_norm, lambda own, clip: survey_sum(own, columns, clip)
         )
-        survey = Survey.from_release(first, columns, release.noise_std(columns.survey_norm))
+        survey = Survey.from_release(first, columns, noise_std)
         norm = columns.moment_norm(steps)
-        second, release = self._release(
-            slots[split:], noise, norm, lambda own, clip: moment_sum(own, survey, columns, link, clip)
+        second, noise_std = self._release(
+            "discovery", rest, noise, norm, lambda own, clip: moment_sum(own, survey, columns, link, clip)
         )
-        return Moments.from_release(second, survey, columns, link, release.noise_std(norm), release.episodes * steps)
+        return Moments.from_release(second, survey, columns, link, noise_std, len(rest) * steps)
 
     def factor_levels(self, model: FactorModel, slots: range, noise: NoiseSource) -> tuple[Tensor, Tensor]:
         """Each follower's estimate [follower, factor], and its variance from public figures alone."""
         columns = Columns.of(self.layout)
-        levels, release = self._release(
+        levels, noise_std = self._release(
+            "factors",
             slots,
             noise,
             model.norm,
             lambda own, clip: model.level_sum(columns.spread_out(own, self.plant.link), clip),
         )
         sampling = torch.tensor(model.residual_variances) / (len(slots) * self.layout.episode_length)
-        return levels, (sampling + release.noise_std(model.norm) ** 2).expand_as(levels)
+        return levels, (sampling + noise_std**2).expand_as(levels)
 
     def _release(
         self,
+        stage: Stage,
         slots: range,
         noise: NoiseSource,
         norm: float,
         statistic: Callable[[Tensor, float | None], Tensor],
-    ) -> tuple[Tensor, Release]:
-        release = self.ledger.charge(slots, noise=noise)
+    ) -> tuple[Tensor, Tensor]:
+        """The noised mean, and [follower, 1] the standard deviation of the noise in each of its entries."""
+        release = self.ledger.charge(slots, noise=noise, stage=stage)
         sums = self.plant.play(
             slots,
             uniform_actor(self.layout.action_mask[self.roles]),
             lambda record: statistic(own_transitions(record, self.layout), release.clip(norm)).double(),
         )
-        return release.mean(reduce(torch.add, sums), norm), release
+        total = reduce(torch.add, sums)
+        return release.mean(total, norm), release.noise_std(total, norm).float()[:, None]

@@ -24,7 +24,7 @@ Studied = tuple[Tensor, Experience | None]
 """A piece's clipped sum, and its experience if later passes need it."""
 
 
-def _load_engine(name: str) -> Engine:
+def load_engine(name: str) -> Engine:
     if name == "batched":
         return batched_clipped_sum
     # Opacus takes seconds to import.
@@ -48,15 +48,10 @@ class Followers:
         ledger: Ledger,
         train: TrainSettings,
         privacy: PrivacySettings,
+        engine: Engine | None = None,
     ) -> None:
-        self.schema, self._plant, self._ledger, self._train, self._clip = (
-            schema,
-            plant,
-            ledger,
-            train,
-            privacy.clip,
-        )
-        self._engine = _load_engine(privacy.engine)
+        self.schema, self._plant, self._ledger, self._train = schema, plant, ledger, train
+        self._clip, self._engine = privacy.clip, engine or load_engine(privacy.engine)
         # Factors come from a head, and a huge one could make a gradient's norm underflow.
         self._context = full_context(layout.context[roles], factors.clamp(-1, 1))
         self._action_mask = layout.action_mask[roles]
@@ -86,23 +81,25 @@ class Followers:
     def update(self, slots: range, *, learning: Tensor, progress: float, noise: NoiseSource) -> Parcel:
         """Play a batch of fresh slots and learn from it piece by piece, while each is still in the cache.
 
-        Everyone acts; only those marked in `learning` [follower] step and upload. `progress` is the
-        public share of training that is done.
+        Everyone acts; only those marked in `learning` [follower] step and upload, while their budget lasts.
+        `progress` is the public share of training that is done.
         """
         release, acting = self._ledger.charge(slots, noise=noise, releases=self._train.passes), self.models()
+        engine = partial(self._engine, order=release.clip_order)
 
         def study(record: Record) -> Studied:
-            return self._study(self._engine, acting, release, *self.experience(acting, record, progress))
+            return self._study(engine, acting, release, *self.experience(acting, record, progress))
 
         studied = self._plant.play(slots, partial(acting.actors.act, self._plant.link), study)
-        return self._step(self._engine, acting, release, studied, learning, progress)
+        return self._step(engine, acting, release, studied, learning, progress)
 
     def learn(
         self, acting: Models, pieces: Sequence[Experience], slots: range, *, progress: float, noise: NoiseSource
     ) -> Parcel:
         """Learn from a batch that was played earlier, so that a device can go on acting meanwhile."""
         release = self._ledger.charge(slots, noise=noise, releases=self._train.passes)
-        engine, everyone = partial(guarded_clipped_sum, self._engine), torch.ones(len(self.weights), dtype=torch.bool)
+        engine = partial(guarded_clipped_sum, partial(self._engine, order=release.clip_order))
+        everyone = torch.ones(len(self.weights), dtype=torch.bool)
         studied = [self._study(engine, acting, release, Experience.joined(pieces))]
         return self._step(engine, acting, release, studied, everyone, progress)
 
@@ -128,6 +125,7 @@ class Followers:
     ) -> Parcel:
         """Step on the noised gradient of each pass, and return the change."""
         before, total, kept = self.weights.clone(), torch.zeros_like(self.weights, dtype=torch.float64), []
+        learning = learning & release.allowed
         for part, experience in studied:
             total += part
             kept += [experience] if experience else []

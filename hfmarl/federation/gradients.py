@@ -75,11 +75,17 @@ class Experience:
 
 
 def batched_clipped_sum(
-    models: Models, experience: Experience, clip: float | None, critic_pass: list[Tensor] | None = None
+    models: Models,
+    experience: Experience,
+    clip: float | None,
+    critic_pass: list[Tensor] | None = None,
+    *,
+    order: int = 2,
 ) -> Tensor:
     """[follower, weight] the sum over episodes of each one's gradient, actor and critic clipped together.
 
     `critic_pass` is the critic's forward pass on this experience, where the caller has it already.
+    `order` is that of the clip's norm.
     """
     objective, actor = experience.objective, models.actors.network
     columns = objective.actions.shape[1:]
@@ -89,7 +95,7 @@ def batched_clipped_sum(
         *actor.episode_gradients(actor_pass, objective.logit_gradient(actor_pass[-1].unflatten(2, columns))),
         *models.critic.episode_gradients(critic_pass, objective.value_gradient(critic_pass[-1].unflatten(2, columns))),
     ]
-    norms = torch.stack([layer.squared_norms() for layer in layers]).sum(0).sqrt_()
+    norms = torch.stack([layer.norm_powers(order) for layer in layers]).sum(0).pow_(1 / order)
     if not norms.isfinite().all():
         # Such episodes get weight zero, but zero times NaN is NaN.
         layers = [layer.without_non_finite() for layer in layers]

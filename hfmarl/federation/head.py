@@ -16,7 +16,8 @@ from hfmarl.federation.settings import FederationSettings
 class Head:
     """A role segment has a row for each role. A shared one has one row, and so has a personal one's default.
 
-    `roles` and `episodes` are [follower]: each follower's role, and its public episode count.
+    `roles` and `episodes` are [follower]: each follower's role, and its public episode count, discounted
+    where it has more noise than others.
     """
 
     def __init__(
@@ -66,7 +67,7 @@ class Head:
         weight however few others made the deadline, and a lone noisy upload cannot take a full step.
         """
         for segment in self.schema.segments:
-            mass = self._row_mass(segment, self._mass).clamp(min=1)[:, None]
+            mass = self._row_mass(segment, self._mass).clamp(min=1e-30)[:, None]
             buffer, velocity = self._buffers[segment.name], self._velocities[segment.name]
             velocity.mul_(self._settings.server_momentum).add_(buffer / mass)
             self.segments[segment.name].add_(velocity, alpha=self._settings.server_step)

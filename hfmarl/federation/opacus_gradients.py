@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from hfmarl.federation.acting import mask_offset
 from hfmarl.federation.gradients import Experience, Models
 from hfmarl.learning.network import Architecture
+from hfmarl.privacy.mechanism import clip_weights
 
 # Opacus's hooks on a first layer always set this off, because its inputs need no gradient.
 warnings.filterwarnings("ignore", message="Full backward hook is firing")
@@ -43,13 +44,19 @@ class _Module(nn.Module):
 
 
 def opacus_clipped_sum(
-    models: Models, experience: Experience, clip: float | None, critic_pass: list[Tensor] | None = None
+    models: Models,
+    experience: Experience,
+    clip: float | None,
+    critic_pass: list[Tensor] | None = None,
+    *,
+    order: int = 2,
 ) -> Tensor:
     with torch.enable_grad():
-        return torch.stack([_follower_sum(models, experience, clip, row) for row in range(len(models.weights))])
+        rows = range(len(models.weights))
+        return torch.stack([_follower_sum(models, experience, clip, order, row) for row in rows])
 
 
-def _follower_sum(models: Models, experience: Experience, clip: float | None, row: int) -> Tensor:
+def _follower_sum(models: Models, experience: Experience, clip: float | None, order: int, row: int) -> Tensor:
     schema, objective = models.schema, experience.objective.part(followers=slice(row, row + 1))
     actor_weights, critic_weights = models.weights[row].split([schema.actor.size, schema.critic.size])
     actor = _Module(schema.actor, actor_weights, models.context[row])
@@ -77,10 +84,13 @@ def _follower_sum(models: Models, experience: Experience, clip: float | None, ro
         expected_batch_size=None,
         loss_reduction="sum",
     )
-    # One episode's NaN would otherwise spread to the whole sum.
-    spoilt = ~torch.cat([sample.flatten(1) for sample in optimiser.grad_samples], 1).norm(dim=1).isfinite()
+    norms = torch.cat([sample.flatten(1) for sample in optimiser.grad_samples], 1).norm(order, dim=1)
     for sample in optimiser.grad_samples:
-        sample[spoilt] = 0
+        # One episode's NaN would otherwise spread to the whole sum.
+        sample[~norms.isfinite()] = 0
+        if order == 1:
+            # Opacus clips in L2 only, which leaves alone what is within the same bound in L1.
+            sample *= clip_weights(norms, clip)[:, None, None]
     optimiser.clip_and_accumulate()
 
     parts = []

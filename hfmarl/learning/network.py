@@ -43,10 +43,11 @@ class EpisodeGradients:
     constants: Tensor
     """[follower, constant]"""
 
-    def squared_norms(self) -> Tensor:
-        """[follower, episode]"""
-        bias_part = self.summed.square().sum(1) * self.constants.square().sum(1, keepdim=True)
-        return self.matrix.square().sum(1).add_(bias_part)
+    def norm_powers(self, order: int) -> Tensor:
+        """[follower, episode] the sum of |entry| to the power of `order`, which is 1 or 2."""
+        power = torch.abs if order == 1 else torch.square
+        bias_part = power(self.summed).sum(1) * power(self.constants).sum(1, keepdim=True)
+        return power(self.matrix).sum(1).add_(bias_part)
 
     def without_non_finite(self) -> "EpisodeGradients":
         return EpisodeGradients(self.matrix.nan_to_num(0, 0, 0), self.summed.nan_to_num(0, 0, 0), self.constants)

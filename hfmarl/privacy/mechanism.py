@@ -3,14 +3,13 @@
 import math
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hfmarl.errors import PrivacyError
-from hfmarl.privacy.accounting import Guarantee
 
 NoiseSource = Callable[[torch.Size], Tensor]
 """Returns fresh standard normal draws of a shape."""
@@ -45,26 +44,39 @@ def clipped_sum(values: Tensor, clip: float | None) -> Tensor:
     return torch.bmm(values.nan_to_num(0, 0, 0), weights[:, :, None])[:, :, 0]
 
 
+def as_laplace(normal: Tensor) -> Tensor:
+    """Standard normal draws as Laplace draws of scale 1, quantile for quantile."""
+    return -normal.sign() * (math.log(2) + torch.special.log_ndtr(-normal.abs()))
+
+
 @dataclass
 class Release:
     """The right to publish a fixed number of noised means of one batch. Only a ledger hands it out."""
 
     episodes: int
     remaining: int
-    noise_multiplier: float
     noise: NoiseSource
-
-    @classmethod
-    def under(cls, guarantee: Guarantee | None, *, episodes: int, count: int, noise: NoiseSource) -> "Release":
-        return cls(episodes, count, guarantee.noise_multiplier(releases=count) if guarantee else 0.0, noise)
+    multipliers: Tensor | None = None
+    """[follower] the noise's scale over the clip norm; None with privacy off."""
+    allowed: Tensor = field(default_factory=lambda: torch.tensor([True]))
+    """[follower] False where the budget had no room. Such a follower's mean is zero."""
+    laplace: bool = False
+    gradients: bool = False
+    """Gradients are clipped in the norm that suits the noise, and statistics always in L2."""
+    device_size: int | None = None
+    """With the device unit, how many followers in a row are hidden together."""
 
     def clip(self, norm: float) -> float | None:
         """The norm to clip each episode to; None with privacy off."""
-        return norm if self.noise_multiplier else None
+        return None if self.multipliers is None else norm
 
-    def noise_std(self, norm: float) -> float:
-        """The standard deviation of the noise in each entry of a released mean."""
-        return self.noise_multiplier * norm * (1 + ROUNDING_MARGIN) / self.episodes
+    @property
+    def clip_order(self) -> int:
+        return 1 if self.laplace and self.gradients else 2
+
+    def noise_std(self, total: Tensor, norm: float) -> Tensor:
+        """[follower] the standard deviation of the noise in each entry of `mean(total, norm)`."""
+        return self._scale(total, norm) * (math.sqrt(2) if self.laplace else 1)
 
     def mean(self, total: Tensor, norm: float) -> Tensor:
         """Release a sum of per-episode terms, each within `norm`, as a noised mean over the public count."""
@@ -72,6 +84,22 @@ class Release:
             raise PrivacyError("This batch has been released as often as its noise pays for; ε would not hold.")
         self.remaining -= 1
         mean = total.double() / self.episodes
-        if self.noise_multiplier:
-            mean += self.noise_std(norm) * self.noise(total.shape)
-        return mean.float()
+        if self.multipliers is None:
+            return mean.float()
+        if self.device_size and self.gradients:
+            together = mean.reshape(len(mean) // self.device_size, -1)
+            norms = torch.linalg.vector_norm(together, self.clip_order, 1, keepdim=True)
+            mean = (together.nan_to_num(0, 0, 0) * clip_weights(norms, norm)).view_as(mean)
+        draws, by_follower = self.noise(total.shape), (-1, *[1] * (total.dim() - 1))
+        mean += self._scale(total, norm).view(by_follower) * (as_laplace(draws) if self.laplace else draws)
+        return mean.float().masked_fill_(~self.allowed.view(by_follower), 0)
+
+    def _scale(self, total: Tensor, norm: float) -> Tensor:
+        if self.multipliers is None:
+            return torch.zeros(len(total), dtype=torch.float64)
+        # The most that one unit adds to the mean: an episode's part of it, or all of it.
+        bound, together = (norm, self.device_size) if self.device_size else (norm / self.episodes, 1)
+        if not self.gradients:
+            # A statistic is clipped for each follower alone, and ‖x‖₁ ≤ √entries · ‖x‖₂.
+            bound *= together * math.sqrt(total[0].numel()) if self.laplace else math.sqrt(together)
+        return self.multipliers * (bound * (1 + ROUNDING_MARGIN))

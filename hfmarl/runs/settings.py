@@ -6,12 +6,13 @@ from typing import Any, Self
 from pydantic import Field, model_validator
 
 from hfmarl.causal.settings import AdaptSettings, DiscoverySettings
+from hfmarl.errors import UserError, suggest
 from hfmarl.federation.settings import FederationSettings
 from hfmarl.learning.settings import ModelSettings, TrainSettings
-from hfmarl.privacy.accounting import Guarantee
+from hfmarl.privacy.guarantee import GROUNDWORK, WHOLE_BUDGET, Guarantee
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.section import Section
-from hfmarl.worlds.settings import ScenarioSettings, Site, SitesSettings, WirelessSettings
+from hfmarl.worlds.settings import ScenarioSettings, Site, SitesSettings, WirelessSettings, with_scenario_defaults
 
 
 class SimulationSettings(Section):
@@ -58,10 +59,45 @@ class Settings(Section):
     simulation: SimulationSettings = SimulationSettings()
     deploy: DeploySettings = DeploySettings()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_scenario(cls, values: Any) -> Any:
+        return with_scenario_defaults(values) if isinstance(values, dict) else values
+
     @model_validator(mode="after")
     def _sites_fit_the_scenario(self) -> Self:
         self.sites.resolve(self.scenario.factor_ranges)
         return self
+
+    @model_validator(mode="after")
+    def _privacy_fits_the_sites(self) -> Self:
+        privacy, followers = self.privacy, self.scenario.agent_count
+        if privacy.shares and len(privacy.shares) != followers:
+            raise ValueError(
+                f"privacy.shares lists {len(privacy.shares)} shares, but a site has {followers} followers"
+            )
+        if privacy.unit == "device" and self.guarantee and min(self.deploy.devices_per_site, followers) > 1:
+            raise ValueError(
+                'privacy.unit = "device" is void where a site has several devices: they exchange raw states, so one '
+                "device's data reaches the others' uploads. Set deploy.devices_per_site = 1, or use the episode unit"
+            )
+        return self
+
+    def require_workable_schedule(self) -> None:
+        """Apart from the other checks, since a bundle's settings name no sites."""
+        names, guarantee = [site.name for site in (*self.sources, self.target)], self.guarantee
+        for index, rule in enumerate(self.privacy.schedule):
+            for site in set(rule.sites) - set(names):
+                raise UserError(f"privacy.schedule[{index}] names the site {site!r}. {suggest(site, names)}")
+        if guarantee and guarantee.unit == "device":
+            slots = range(self.first_training_slot + self.train.episodes)
+            for site in names[:-1]:
+                costs = [guarantee.cost(stage, site, slots, batches_before=0) for stage in (*GROUNDWORK, "training")]
+                if sum(costs) > WHOLE_BUDGET:
+                    raise UserError(
+                        f"privacy.schedule spends the whole budget of {site!r} before its first upload. With the "
+                        "device unit, the ε of all batches add up: lower those of the rules."
+                    )
 
     @cached_property
     def sources(self) -> list[Site]:
@@ -73,17 +109,29 @@ class Settings(Section):
 
     @property
     def guarantee(self) -> Guarantee | None:
-        return Guarantee.of(self.privacy, followers_per_site=self.scenario.agent_count)
+        return Guarantee.of(
+            self.privacy,
+            followers_per_site=self.scenario.agent_count,
+            rounds=self.train.rounds,
+            batches_per_round=self.federation.interval,
+        )
 
     def privacy_summary(self) -> dict[str, Any]:
-        guarantee = self.guarantee
+        guarantee, followers = self.guarantee, self.scenario.agent_count
         return {
-            "epsilon": guarantee.epsilon if guarantee else None,
-            "delta": guarantee.delta if guarantee else None,
-            "unit": "episode" if guarantee else None,
-            "followers_per_site": self.scenario.agent_count,
+            "epsilon": None,
+            "delta": None,
+            "unit": guarantee.unit if guarantee else None,
+            "followers_per_site": followers,
             "noise_multiplier": guarantee.noise_multiplier(releases=self.train.passes) if guarantee else 0.0,
+            **(guarantee.terms() if guarantee else {}),
         }
+
+    def upload_weights(self, site: str) -> list[float]:
+        """[follower] what a head weights each upload by: its episodes, discounted for more noise than usual."""
+        guarantee = self.guarantee
+        precisions = guarantee.precisions(site) if guarantee else [1.0] * self.scenario.agent_count
+        return [self.train.episodes * precision for precision in precisions]
 
     @property
     def slot_seconds(self) -> float:

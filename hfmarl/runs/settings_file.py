@@ -12,7 +12,7 @@ import tomli_w
 from hfmarl.errors import UserError, suggest
 from hfmarl.runs.settings import Settings
 from hfmarl.section import Section, validate
-from hfmarl.worlds.settings import SCENARIO_NAMES, with_scenario_defaults
+from hfmarl.worlds.settings import SCENARIO_NAMES
 
 MAX_FILE_BYTES = 16 * 2**20
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -27,14 +27,25 @@ def load_settings(scenario: str | os.PathLike[str], overrides: Overrides = (), s
     if isinstance(overrides, str):
         overrides = [overrides]
     pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [parse_override(text) for text in overrides]
-    for key, value in pairs if seed is None else [*pairs, ("seed", seed)]:
-        _assign(values, key, _plain(value))
     try:
-        return validate(Settings, with_scenario_defaults(values))
+        return _build(values, pairs if seed is None else [*pairs, ("seed", seed)])
     except UserError as error:
         if name in SCENARIO_NAMES:
             raise
         raise UserError(f"In {name}{' with its overrides' if pairs else ''}:\n{error}") from None
+
+
+def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """A copy with other values for some dotted keys."""
+    return _build(settings.model_dump(), list(changes.items()))
+
+
+def _build(values: dict[str, Any], changes: Sequence[tuple[str, Any]]) -> Settings:
+    for key, value in changes:
+        _assign(values, key, _plain(value))
+    settings = validate(Settings, values)
+    settings.require_workable_schedule()
+    return settings
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -109,6 +120,8 @@ def _comment(text: str | None) -> list[str]:
 
 
 def _inline(value: Any) -> str:
+    if isinstance(value, Section):
+        return _inline(value.model_dump(exclude_defaults=True))
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     if isinstance(value, dict):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hfmarl.causal.evidence import Evidence
@@ -10,7 +11,7 @@ from hfmarl.causal.factors import Estimate
 from hfmarl.causal.statistics import Moments
 from hfmarl.federation.agreement import Agreement
 from hfmarl.federation.averaging import head_graph
-from hfmarl.federation.explorers import Explorers
+from hfmarl.federation.explorers import Explorers, survey_and_moments
 from hfmarl.federation.messages import payload_bytes, require_schema
 from hfmarl.federation.schema import Schema
 from hfmarl.privacy.ledger import Ledger
@@ -40,7 +41,7 @@ class Groundwork:
 
 def lay_groundwork(settings: Settings, layout: Layout, plant: SimulatedPlant) -> Groundwork:
     sites, agents = [site.name for site in settings.sources], len(layout.agents)
-    explorers = Explorers(layout, plant.roles, plant, Ledger(settings.guarantee))
+    explorers = Explorers(layout, plant.roles, plant, Ledger(settings.guarantee, sites=sites))
     noise = seeded_noise(stream(settings.seed, "discovery noise"))
     moments = explorers.moments(range(settings.discovery.episodes), noise)
 
@@ -63,6 +64,17 @@ def lay_groundwork(settings: Settings, layout: Layout, plant: SimulatedPlant) ->
         "peer": peer_bytes,
     }
     return Groundwork(schema, {site: Estimate.of_site(*own) for site, own in by_site(*levels).items()}, bytes_sent)
+
+
+def ledger_after(settings: Settings, batches: int) -> Ledger:
+    """The source sites' ledger after groundwork and some batches. Charges are public, so none has to be stored."""
+    ledger = Ledger(settings.guarantee, sites=[site.name for site in settings.sources])
+    for part in survey_and_moments(range(settings.discovery.episodes)):
+        ledger.charge(part, noise=torch.zeros, stage="discovery")
+    ledger.charge(range(ledger.next_slot, settings.first_training_slot), noise=torch.zeros, stage="factors")
+    for _ in range(batches):
+        ledger.charge(range(ledger.next_slot, ledger.next_slot + settings.train.episodes), noise=torch.zeros)
+    return ledger
 
 
 def _spread_evidence(heads: list[Agreement], topology: str) -> int:

@@ -45,7 +45,8 @@ class Job:
             self._groundwork = lay_groundwork(settings, scenario.layout, plant)
         else:
             self._groundwork = Groundwork.from_json(checkpoint[1]["groundwork"])
-        self._training = Training(settings, scenario.layout, plant, self._groundwork)
+        rounds_done = int(checkpoint[0]["counters.rounds"]) if checkpoint else 0
+        self._training = Training(settings, scenario.layout, plant, self._groundwork, rounds_done)
         if checkpoint is not None:
             tensors, details = checkpoint
             for name, live in self._training.state().items():

@@ -33,7 +33,8 @@ class TargetSite:
     def estimate_factors(self, schema: Schema, shared: Mapping[str, Estimate]) -> Estimate:
         """From a few episodes of its own, noised like any release, and the sources' shared factors."""
         settings, plant = self._settings, self._plant
-        explorers = Explorers(self._scenario.layout, plant.roles, plant, Ledger(settings.guarantee))
+        ledger = Ledger(settings.guarantee, sites=[settings.target.name])
+        explorers = Explorers(self._scenario.layout, plant.roles, plant, ledger)
         noise = seeded_noise(stream(settings.seed, "target noise"))
         own = Estimate.of_site(*explorers.factor_levels(schema.factor_model, self._adapting, noise))
         return own.given(Estimate.prior([shared[site] for site in sorted(shared)]))

@@ -8,12 +8,11 @@ from hfmarl.errors import DivergedError
 from hfmarl.federation.averaging import head_graph
 from hfmarl.federation.followers import Followers
 from hfmarl.federation.head import Head
-from hfmarl.privacy.ledger import Ledger
-from hfmarl.privacy.mechanism import seeded_noise
+from hfmarl.privacy.mechanism import NoiseSource, seeded_noise
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.streams import stream
 from hfmarl.simulation.clock import Clock, InFlight
-from hfmarl.simulation.groundwork import Groundwork
+from hfmarl.simulation.groundwork import Groundwork, ledger_after
 from hfmarl.simulation.plant import SimulatedPlant
 from hfmarl.worlds.contract import Layout
 
@@ -22,24 +21,29 @@ SUSPECT_WEIGHT, DIVERGED_WEIGHT = 100.0, 1e4
 COUNTERS = ("rounds", "follower_updates", "uplink", "downlink", "peer")
 
 
+def gradient_noise(seed: int, batch: int) -> NoiseSource:
+    return seeded_noise(stream(seed, "gradient noise", batch))
+
+
 class Training:
-    def __init__(self, settings: Settings, layout: Layout, plant: SimulatedPlant, groundwork: Groundwork) -> None:
+    def __init__(
+        self, settings: Settings, layout: Layout, plant: SimulatedPlant, groundwork: Groundwork, rounds_done: int = 0
+    ) -> None:
         self._settings, self._plant = settings, plant
         schema, agents, everyone = groundwork.schema, len(layout.agents), len(plant.roles)
         self._graph = head_graph(settings.federation.topology, len(settings.sources))
         self._clusters = [slice(first, first + agents) for first in range(0, everyone, agents)]
         weights = schema.initial_weights(stream(settings.seed, "weights"))
-        episodes = torch.full((agents,), settings.train.episodes)
         self.heads = [
             Head(
                 schema,
                 settings.federation,
                 weights,
                 roles=plant.roles[:agents],
-                episodes=episodes,
+                episodes=torch.tensor(settings.upload_weights(site.name)),
                 degree=degree,
             )
-            for _, degree in self._graph.degree
+            for site, (_, degree) in zip(settings.sources, self._graph.degree, strict=True)
         ]
         for head, (site, estimate) in zip(self.heads, groundwork.factors.items(), strict=True):
             head.factors[site] = estimate
@@ -50,7 +54,7 @@ class Training:
             weights=weights,
             factors=torch.stack([found.mean for found in groundwork.factors.values()]).repeat_interleave(agents, 0),
             plant=plant,
-            ledger=Ledger(settings.guarantee, next_slot=settings.first_training_slot),
+            ledger=ledger_after(settings, rounds_done * settings.federation.interval),
             train=settings.train,
             privacy=settings.privacy,
         )
@@ -115,7 +119,7 @@ class Training:
             range(first, first + settings.train.episodes),
             learning=self._uplinks.free(),
             progress=batch / settings.batches,
-            noise=seeded_noise(stream(settings.seed, "gradient noise", batch)),
+            noise=gradient_noise(settings.seed, batch),
         )
         self._require_stable(self.followers.weights)
         self._uplinks.send(upload, upload_due)

@@ -23,6 +23,7 @@ from hfmarl.deployment.hub import HubAnswer, HubRequest, hub_limit
 from hfmarl.deployment.peers import Ask, Bulletin
 from hfmarl.deployment.protocol import Order, Reply, Upload
 from hfmarl.errors import RefusedMessageError
+from hfmarl.privacy.guarantee import fingerprint
 
 pytestmark = pytest.mark.usefixtures("brisk")
 HEADERS = st.sampled_from([Order, Reply, Ask, Bulletin, HubRequest, HubAnswer])
@@ -184,7 +185,7 @@ def test_a_head_refuses_bad_bulletins_and_takes_a_good_one_once(folder):
 def test_a_hub_refuses_bad_requests_and_strangers(tmp_path):
     folder = deploy(tmp_path / "deployment", {"deploy.devices_per_site": 1})
     own = bundle_of(folder)
-    begin = encode(own.federation, HubRequest(action="begin", slot=0, privacy=repr(own.settings.guarantee)))
+    begin = encode(own.federation, HubRequest(action="begin", slot=0, privacy=fingerprint(own.settings.guarantee)))
 
     def client(bundle):
         return closing(Client("site-0", own.hub, bundle.credentials, hub_limit(own)))

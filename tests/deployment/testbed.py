@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 
-from hfmarl.deployment.device_store import LedgerFile
+from hfmarl.deployment.device_ledger import DeviceLedger
 from hfmarl.deployment.head_store import HeadStore
 from hfmarl.deployment.planning import write_deployment
 from hfmarl.deployment.status import read_status
@@ -167,6 +167,12 @@ def cluster_of(head):
     return [device for device in DEVICES if head_of(device) == head]
 
 
+def spent_slots(bundle):
+    ledger = DeviceLedger(bundle)
+    ledger.read()
+    return ledger.next_slot
+
+
 def slots_of(event):
     return event["first_slot"], event["end_slot"]
 
@@ -219,7 +225,7 @@ class Trial:
                 changes=[slots_of(event) for event in released if event["kind"] == "change"],
                 applied=[slots_of(event) for event in self.applied(device)],
                 followers=len(bundle.agents),
-                ledger_at=LedgerFile(bundle).read()[0],
+                ledger_at=spent_slots(bundle),
                 checkpoint_at=record.confirmed.get(device, 0),
             )
         return books, record.counts["follower_updates"]
@@ -300,8 +306,7 @@ class Trial:
         yield from self._mend("kill -9 of a hub", held, devices)
 
     def kill_during_discovery(self, device="device-1-0"):
-        ledger = LedgerFile(self.fleet.bundles[device])
-        yield from self._until(lambda: ledger.read()[0], "discovery to begin")
+        yield from self._until(lambda: spent_slots(self.fleet.bundles[device]), "discovery to begin")
         self._kill(device)
         assert not self.events(device, "released"), "Discovery was over before the kill. It needs more episodes."
         killed = time.time()
@@ -325,7 +330,7 @@ class Trial:
     def enter_unlogged(self, member):
         """A dead member's last write may have reached the disk and not the log."""
         bundle, unlogged = self.fleet.bundles[member], []
-        if member in DEVICES and (last := LedgerFile(bundle).read()[1]):
+        if member in DEVICES and (last := DeviceLedger(bundle).read()):
             upload = last.upload.model_dump()
             if slots_of(upload) not in map(slots_of, self.events(member, "released")):
                 unlogged.append({"event": "released", **upload})

@@ -1,0 +1,87 @@
+"""A device's ledger on its disk: the guarantee, what is spent and the last noised upload, replaced as one file."""
+
+import logging
+from dataclasses import asdict, dataclass
+
+from torch import Tensor
+
+from hfmarl.deployment.bundle import DeviceBundle
+from hfmarl.deployment.protocol import Upload
+from hfmarl.errors import UserError
+from hfmarl.privacy.ledger import Account, Ledger
+from hfmarl.runs import storage
+
+log = logging.getLogger("hfmarl")
+STOPPED = "The device acts, but releases nothing until that file is restored."
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    upload: Upload
+    tensors: dict[str, Tensor]
+
+
+class DeviceLedger(Ledger):
+    """Only `hfmarl deploy init` starts a ledger from nothing, so losing one never renews a budget."""
+
+    def __init__(self, bundle: DeviceBundle) -> None:
+        super().__init__(bundle.settings.guarantee, sites=[bundle.site], roles=bundle.agents)
+        self._path, self._site = bundle.state_folder / "ledger.safetensors", bundle.site
+        self._owner, self._terms = [bundle.federation, bundle.name], self.guarantee and self.guarantee.terms()
+        self.trusted = False
+        """Whether the file was read whole, and nothing has shown it to be out of date."""
+        self.problem: str | None = None
+
+    def read(self) -> Outgoing | None:
+        """Take up what the file says, and return its last upload."""
+        if not self._path.exists():
+            raise UserError(f"{self._path} is missing.")
+        tensors, details = storage.read_tensors(self._path)
+        if details.get("owner") != self._owner:
+            raise UserError(f"{self._path} is not this device's own ledger.")
+        if details["guarantee"] != self._terms:
+            raise UserError(f"{self._path} was kept under other privacy settings than the bundle now holds.")
+        self.next_slot = details["next_slot"]
+        # A ledger that holds no account is from when every release took its episodes' whole budget.
+        self.accounts[self._site] = Account(**details.get("account", {"spent": float(self.next_slot > 0)}))
+        return Outgoing(Upload(**details["upload"]), tensors) if details["upload"] else None
+
+    def write(self, next_slot: int = 0, outgoing: Outgoing | None = None) -> None:
+        details = {
+            "owner": self._owner,
+            "guarantee": self._terms,
+            "next_slot": next_slot,
+            "account": asdict(self.accounts[self._site]),
+            "upload": outgoing.upload.model_dump() if outgoing else None,
+        }
+        storage.write_tensors(self._path, outgoing.tensors if outgoing else {}, details)
+
+    def open(self) -> Outgoing | None:
+        """`read` for a device, which must go on acting whatever became of the file."""
+        try:
+            outgoing = self.read()
+        except UserError as error:
+            self.problem = f"{error} {STOPPED}"
+            return None
+        self.trusted = True
+        return outgoing
+
+    def record(self, next_slot: int, outgoing: Outgoing | None = None) -> bool:
+        """Nothing is sent unless this has put it on the disk."""
+        if not self.trusted:
+            return False
+        try:
+            self.write(next_slot, outgoing)
+        except UserError as error:
+            self.problem = f"{error} Nothing is released until it can be written."
+            return False
+        self.problem = None
+        if outgoing:
+            log.info("released", extra={"fields": outgoing.upload.model_dump()})
+        return True
+
+    def compare_with_head(self, received_to: int) -> None:
+        """An old copy of the file would give a device part of its budget back. It cannot bring an episode back."""
+        if self.trusted and self.guarantee and self.guarantee.unit == "device" and received_to > self.next_slot:
+            self.trusted = False
+            self.problem = f"{self._path} is an old copy: the head has an upload that it does not list. {STOPPED}"
