@@ -10,9 +10,10 @@ from hfmarl.runs.directory import Run
 from hfmarl.runs.metrics import Metrics
 from hfmarl.runs.results import Outcome, write_results
 from hfmarl.simulation.groundwork import Groundwork, lay_groundwork
-from hfmarl.simulation.plant import SimulatedPlant, Workers
+from hfmarl.simulation.plant import Workers
 from hfmarl.simulation.target import TargetSite
 from hfmarl.simulation.training import Training
+from hfmarl.simulation.trial import source_plant
 from hfmarl.worlds.registry import build_scenario
 
 Progress = Callable[[str, int, int], None]
@@ -30,14 +31,7 @@ class Job:
         settings = self._settings = run.settings
         checkpoint = run.latest_checkpoint()
         scenario = build_scenario(settings.scenario)
-        plant = SimulatedPlant(
-            scenario,
-            settings.sources,
-            workers,
-            hops=settings.model.kappa,
-            seed=settings.seed,
-            purpose="sources",
-        )
+        plant = source_plant(settings, scenario, workers)
         self._metrics, self._train_seconds = Metrics(), 0.0
         self._steps_per_slot = len(plant.roles) * scenario.layout.episode_length
         if checkpoint is None:
