@@ -5,6 +5,8 @@
 reads a line of JSON for each step, and answers with the action:
 
     {"agent": "user_0", "observation": [[...]], "occupied": [...], "context": [...], "action_mask": [...]}
+
+A continuous action needs no action_mask, and is answered as a JSON list.
 """
 
 import argparse
@@ -24,6 +26,7 @@ import onnxruntime
 onnxruntime.disable_telemetry_events()
 
 PARTS = {"observation": np.float32, "occupied": np.int8, "context": np.float32, "action_mask": np.int8}
+NOT_FINITE = "The observation of {} holds a number that is not finite."
 
 
 class ExportedPolicy:
@@ -43,18 +46,31 @@ class ExportedPolicy:
         self.roles = {agent: role for role, agent in enumerate(about["agents"])}
         self._default_role = about["default_role"] if new_graph else None
         self._factors = np.array([[levels[name] for name in about["factors"]]], np.float32)
+        self._parts = {part.name: PARTS[part.name] for part in self.session.get_inputs() if part.name in PARTS}
+        self._continuous = "actions" in about
         self._random = np.random.default_rng(seed)
 
     def probabilities(self, agent: str, observation: Mapping[str, Any]) -> NDArray[np.float32]:
-        role = self.roles[agent] if self._default_role is None else self._default_role
-        inputs = {name: np.asarray(observation[name], kind)[None] for name, kind in PARTS.items()}
-        return self.session.run(None, {**inputs, "role": np.array([role], np.int64), "factors": self._factors})[0][0]
+        """Of each discrete action."""
+        return self._run("probabilities", agent, observation)
 
-    def act(self, agent: str, observation: Mapping[str, Any], *, greedy: bool = False) -> int:
+    def _run(self, output: str, agent: str, observation: Mapping[str, Any]) -> NDArray[np.float32]:
+        role = self.roles[agent] if self._default_role is None else self._default_role
+        inputs = {name: np.asarray(observation[name], kind)[None] for name, kind in self._parts.items()}
+        inputs |= {"role": np.array([role], np.int64), "factors": self._factors}
+        return self.session.run([output], inputs)[0][0]
+
+    def act(self, agent: str, observation: Mapping[str, Any], *, greedy: bool = False) -> Any:
+        """An int, or for a continuous action a float32 array within its bounds."""
+        if self._continuous:
+            # Clipping to the bounds could hide a NaN, so the inputs are checked and not the output.
+            if not all(np.isfinite(observation[name]).all() for name in self._parts):
+                raise ValueError(NOT_FINITE.format(agent))
+            return self._run("action", agent, observation)
         probabilities = self.probabilities(agent, observation)
         cumulative = probabilities.cumsum(dtype=np.float64)
         if not cumulative[-1] > 0:
-            raise ValueError(f"The observation of {agent} holds a number that is not finite.")
+            raise ValueError(NOT_FINITE.format(agent))
         if greedy:
             return int(probabilities.argmax())
         return int(cumulative.searchsorted(self._random.random() * cumulative[-1], side="right"))
@@ -69,7 +85,8 @@ def main() -> None:
     policy = ExportedPolicy(arguments.policy, seed=arguments.seed)
     for line in sys.stdin:
         step = json.loads(line)
-        print(policy.act(step["agent"], step, greedy=arguments.greedy), flush=True)
+        action = policy.act(step["agent"], step, greedy=arguments.greedy)
+        print(json.dumps(np.asarray(action).tolist()), flush=True)
 
 
 if __name__ == "__main__":

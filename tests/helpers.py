@@ -21,8 +21,9 @@ from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.worlds.link import LocalLink
 from hfmarl.worlds.registry import build_scenario
-from hfmarl.worlds.rollout import Record, play, uniform_actor
-from hfmarl.worlds.settings import Site, WirelessSettings
+from hfmarl.worlds.rollout import Record, play, random_actor
+from hfmarl.worlds.settings import Site
+from hfmarl.worlds.wireless_settings import WirelessSettings
 
 QUICK = {
     "scenario.grid": 2,
@@ -106,7 +107,7 @@ def sites(*arrivals):
 def random_record(scenario, episodes, *, arrival=0.5, seed=0):
     layout = scenario.layout
     world = scenario.world(sites(arrival))
-    return play(world, uniform_actor(layout.action_mask), episodes, layout.episode_length, seeded(seed))
+    return play(world, random_actor(layout), episodes, layout.episode_length, seeded(seed))
 
 
 def copy_of(record):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hfmarl.runs.settings_file import load_settings
 from hfmarl.simulation.plant import workers
 from hfmarl.simulation.target import TargetSite
+from hfmarl.worlds.actions import sample
 from hfmarl.worlds.link import LocalLink, hop_tables
-from hfmarl.worlds.rollout import sample
 
 SUCCESS = [0.64, 0.27, 0.04, 0.02, 0.81, 0.91, 0.61, 0.73, 0.54]
 BASELINES = {

@@ -81,9 +81,8 @@ def discover(sites: Sequence[Evidence], layout: Layout) -> Discovery:
 
 def _possible_causes(layout: Layout) -> Tensor:
     """[cause] False for a slot or an action that no agent has. Such a column would hold nothing but noise."""
-    own = torch.cat(
-        [torch.ones(len(layout.agents), len(layout.variables), dtype=torch.bool), layout.action_mask[:, 1:]], 1
-    )
+    variables = torch.ones(len(layout.agents), len(layout.variables), dtype=torch.bool)
+    own = torch.cat([variables, layout.actions.existing_columns(layout.action_mask)], 1)
     return (own[layout.neighbours] & (layout.neighbours >= 0)[:, :, None]).any(0).flatten()
 
 

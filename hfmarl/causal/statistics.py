@@ -1,7 +1,7 @@
 """What a follower computes for discovery: sums of bounded per-episode terms, ready for noise.
 
 Everything is scaled to about [-1, 1]. A transition's *columns* are its causes (each slot's variables and
-one-hot action, less action 0) and then its effects (the follower's next variables and its reward).
+action columns) and then its effects (the follower's next variables and its reward).
 """
 
 import math
@@ -24,15 +24,17 @@ MOMENT_HEADROOM = 1.1
 class Columns:
     variables: int
     actions: int
+    """Columns of one agent's action."""
     slots: int
 
     @classmethod
     def of(cls, layout: Layout) -> "Columns":
-        return cls(len(layout.variables), layout.action_mask.shape[1], layout.neighbours.shape[1])
+        actions = layout.actions.existing_columns(layout.action_mask).shape[1]
+        return cls(len(layout.variables), actions, layout.neighbours.shape[1])
 
     @property
     def per_slot(self) -> int:
-        return self.variables + self.actions - 1
+        return self.variables + self.actions
 
     @property
     def causes(self) -> int:
@@ -60,9 +62,8 @@ class Columns:
 def own_transitions(record: Record, layout: Layout) -> Tensor:
     """[follower, feature, step, episode] own variables and action, then own next variables and reward."""
     states = scale(record.states, layout.variables)
-    actions = record.actions[:, None] == torch.arange(1, layout.action_mask.shape[1]).view(-1, 1, 1)
     rewards = scale(record.rewards[:, None], [layout.reward])
-    return torch.cat([states[:, :, :-1], actions.float(), states[:, :, 1:], rewards], 1)
+    return torch.cat([states[:, :, :-1], layout.actions.columns(record.actions), states[:, :, 1:], rewards], 1)
 
 
 def survey_sum(own: Tensor, columns: Columns, clip: float | None) -> Tensor:

@@ -51,7 +51,8 @@ class Bundle(BaseModel):
         layout, model = self.scenario.layout, self.settings.model
         columns = Columns.of(layout)
         inputs = self.settings.scenario.slots_within(model.kappa) * columns.variables
-        network = Architecture(inputs, layout.context.shape[1] + columns.variables + 2, model.hidden, columns.actions)
+        constants = layout.context.shape[1] + columns.variables + 2
+        network = Architecture(inputs, constants, model.hidden, layout.actions.size)
         return 2**20 + 64 * len(layout.agents) + 16 * rows * max(columns.total**2, network.size)
 
     def save(self) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from hfmarl.deployment.bundle import DeviceBundle
 from hfmarl.deployment.calls import Client
 from hfmarl.deployment.codec import Arrays, decode, encode
-from hfmarl.deployment.hub import ACTING, HubAnswer, HubRequest, hub_limit, lobby_seconds
+from hfmarl.deployment.hub import ACTING, HubAnswer, HubRequest, hub_limit, idle_actions, lobby_seconds
 from hfmarl.errors import HfmarlError, UserError
 from hfmarl.privacy.guarantee import fingerprint
 
@@ -44,12 +44,15 @@ class Driver(ABC):
         """[episode, agent, variable] each agent's own state, now."""
 
     @abstractmethod
-    def actuate(self, actions: NDArray[np.int64]) -> ArrayLike:
-        """Apply actions [episode, agent], wait out the step, and return the rewards [episode, agent]."""
+    def actuate(self, actions: NDArray[Any]) -> ArrayLike:
+        """Apply actions [episode, agent], wait out the step, and return the rewards [episode, agent].
+
+        Continuous actions are float32 [episode, agent, dimension], in their own units and within their bounds.
+        """
 
     @abstractmethod
     def safe_actions(self, states: NDArray[np.float32]) -> ArrayLike:
-        """[episode, agent] what to do without a policy or without fresh data. States may hold NaN."""
+        """Actions, shaped as for `actuate`, to take without a policy or without fresh data. States may hold NaN."""
 
     def reset(self) -> None:  # noqa: B027
         """Called before each episode."""
@@ -137,17 +140,17 @@ class TrialDriver(Driver):
     def sense(self) -> ArrayLike:
         return self._states
 
-    def actuate(self, actions: NDArray[np.int64]) -> ArrayLike:
+    def actuate(self, actions: NDArray[Any]) -> ArrayLike:
         if self._block is not None:
             request = HubRequest(action="act", slot=self._block.start, position=(self._step, ACTING))
             if received := self._call(request, actions, 2 * self.bundle.settings.deploy.step_deadline):
                 self._states, self._step = received["states"], self._step + 1
                 return received["rewards"]
         self._states = np.full_like(self._states, np.nan)
-        return np.full(actions.shape, np.nan)
+        return np.full(actions.shape[:2], np.nan)
 
     def safe_actions(self, states: NDArray[np.float32]) -> ArrayLike:
-        return np.zeros(states.shape[:2], np.int64)
+        return idle_actions(self.bundle.scenario.layout, len(states))[:, self.bundle.agents]
 
 
 def driver_class(name: str) -> type[Driver]:

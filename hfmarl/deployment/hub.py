@@ -19,7 +19,7 @@ from hfmarl.deployment.codec import Arrays, Header, decode, encode
 from hfmarl.deployment.protocol import Count
 from hfmarl.errors import RefusedMessageError
 from hfmarl.privacy.guarantee import fingerprint
-from hfmarl.worlds.contract import Episodes
+from hfmarl.worlds.contract import Episodes, Layout
 from hfmarl.worlds.link import hop_tables
 
 TRIAL_BLOCK = 256
@@ -58,6 +58,11 @@ def lobby_seconds(bundle: Bundle) -> float:
 def hub_limit(bundle: Bundle) -> int:
     scenario = bundle.settings.scenario
     return 2**16 + 4 * TRIAL_BLOCK * scenario.agent_count * (scenario.episode_length + 1) * sum(scenario.sizes[:2])
+
+
+def idle_actions(layout: Layout, episodes: int) -> "np.ndarray[Any, Any]":
+    """[episode, agent, ...] each agent's action of last resort."""
+    return layout.actions.idle(layout.action_mask).movedim(-1, 0).numpy().repeat(episodes, 0)
 
 
 @dataclass
@@ -114,7 +119,7 @@ class Hub:
                 self._changed.notify_all()
 
     def _admit(self, device: str, call: _Call) -> None:
-        request, agents = call.request, len(self._bundle.devices[device])
+        request, agents = call.request, self._bundle.devices[device]
         if request.action == "begin":
             if request.privacy != fingerprint(self._bundle.settings.guarantee):
                 raise RefusedMessageError("This device's privacy settings differ from its site's, which voids ε.")
@@ -129,14 +134,16 @@ class Hub:
             self._resolve(device, HubAnswer(late=True), {})
         self._calls[device] = call
 
-    def _require_well_formed(self, call: _Call, agents: int) -> None:
+    def _require_well_formed(self, call: _Call, agents: list[int]) -> None:
         values = call.arrays.get("values", np.empty(()))
         if call.request.action == "exchange":
-            sound = values.dtype == np.float32 and values.shape[:1] == (agents,)
+            sound = values.dtype == np.float32 and values.shape[:1] == (len(agents),)
             sound &= call.request.hops <= len(self._tables)
         else:
-            sound = self._world is not None and values.dtype == np.int64 and values.shape == (len(self._slots), agents)
-            sound = sound and bool(((values >= 0) & (values < self._layout.action_mask.shape[1])).all())
+            layout = self._layout
+            usual, mask = idle_actions(layout, len(self._slots))[:, agents], layout.action_mask[agents]
+            sound = self._world is not None and (values.dtype, values.shape) == (usual.dtype, usual.shape)
+            sound = sound and bool(layout.actions.allowed(torch.tensor(values).movedim(0, -1), mask).all())
         if not sound:
             raise RefusedMessageError("The message's values have the wrong size, type or range.")
 
@@ -197,8 +204,8 @@ class Hub:
     def _act(self, calls: dict[str, _Call]) -> None:
         if not calls or self._episodes is None:
             return
-        # An absent device's agents take action 0.
-        actions = np.zeros((len(self._slots), len(self._layout.agents)), np.int64)
+        # An absent device's agents are idle.
+        actions = idle_actions(self._layout, len(self._slots))
         for device, call in calls.items():
             actions[:, self._bundle.devices[device]] = call.arrays["values"]
         rewards = self._episodes.step(torch.from_numpy(actions)).numpy()

@@ -110,6 +110,7 @@ class DevicePlant:
     def _play_episodes(self, episodes: int, actor: Actor | None, until: Callable[[], bool] = lambda: False) -> Record:
         """Tensors are [agent, ..., episode] here, and [episode, agent, ...] at the driver."""
         agents, variables = len(self._mask), len(self._layout.variables)
+        kind = self._layout.actions
         self._ask("reset", None)
         spoilt = torch.zeros(agents, episodes, dtype=torch.bool)
         states, actions, rewards = [], [], []
@@ -117,15 +118,15 @@ class DevicePlant:
             started = time.monotonic()
             states.append(self._ask("sense", (episodes, agents, variables)).permute(1, 2, 0))
             self.link.at(step, STEP)
-            chosen = actor(states[-1], self.generator) if actor else torch.full((agents, episodes), -1)
-            trusted = self._allowed(chosen) & states[-1].isfinite().all(1) & ~self.link.stale
-            trusted &= time.monotonic() - started <= self._deadline
+            chosen = actor(states[-1], self.generator) if actor else kind.idle(self._mask)
+            trusted = kind.allowed(chosen, self._mask) & states[-1].isfinite().all(1) & ~self.link.stale
+            trusted &= actor is not None and time.monotonic() - started <= self._deadline
             if not trusted.all():
-                chosen = torch.where(trusted, chosen, self._safe_actions(states[-1]))
+                chosen = kind.where(trusted, chosen, self._safe_actions(states[-1]))
                 self.fallbacks += int((~trusted).sum()) if actor else 0
             spoilt |= ~trusted
             actions.append(chosen)
-            rewards.append(self._ask("actuate", (episodes, agents), chosen.T.numpy().copy()).T)
+            rewards.append(self._ask("actuate", (episodes, agents), chosen.movedim(-1, 0).numpy().copy()).T)
             if not self._trial and not rewards[-1].isfinite().all():
                 # A step that failed takes its usual time, which keeps this device in step with its neighbours.
                 self._stop.wait(started + self._step_seconds - time.monotonic())
@@ -134,17 +135,15 @@ class DevicePlant:
         states.append(self._ask("sense", (episodes, agents, variables)).permute(1, 2, 0))
         self.episodes += episodes
         earned = torch.stack(rewards, 1).masked_fill(spoilt[:, None], torch.nan)
-        return Record(torch.stack(states, 2), torch.stack(actions, 1), earned)
-
-    def _allowed(self, actions: Tensor) -> Tensor:
-        within = actions.clamp(0, self._mask.shape[1] - 1)
-        return self._mask.gather(1, within) & (within == actions)
+        return Record(torch.stack(states, 2), torch.stack(actions, -2), earned)
 
     def _safe_actions(self, states: Tensor) -> Tensor:
-        """The driver's choice where it is within bounds, and otherwise the first action that exists."""
-        by_episode = states.permute(2, 0, 1)
-        safe = self._ask("safe_actions", by_episode.shape[:2], by_episode.numpy().copy()).T.nan_to_num(-1).long()
-        return torch.where(self._allowed(safe), safe, self._mask.byte().argmax(1, keepdim=True))
+        """The driver's choice where it is within bounds, and otherwise the action of last resort."""
+        kind, by_episode = self._layout.actions, states.permute(2, 0, 1)
+        given = self._ask("safe_actions", (*by_episode.shape[:2], *kind.shape), by_episode.numpy().copy())
+        finite = given.isfinite().reshape(*by_episode.shape[:2], -1).all(2).T
+        safe = given.nan_to_num(0, 0, 0).movedim(0, -1).to(kind.dtype)
+        return kind.where(finite & kind.allowed(safe, self._mask), safe, kind.idle(self._mask))
 
     def _ask(self, method: str, shape: tuple[int, ...] | None, *arguments: Any) -> Tensor:
         """Call the driver. An exception, or an answer of the wrong shape, gives NaN. With no shape, any will do."""

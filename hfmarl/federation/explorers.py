@@ -15,7 +15,7 @@ from hfmarl.privacy.mechanism import NoiseSource
 from hfmarl.privacy.settings import Stage
 from hfmarl.worlds.contract import Layout
 from hfmarl.worlds.link import Link
-from hfmarl.worlds.rollout import Actor, Record, uniform_actor
+from hfmarl.worlds.rollout import Actor, Record, random_actor
 
 ResultT = TypeVar("ResultT")
 SURVEY_SHARE = 4
@@ -82,7 +82,7 @@ class Explorers:
         release = self.ledger.charge(slots, noise=noise, stage=stage)
         sums = self.plant.play(
             slots,
-            uniform_actor(self.layout.action_mask[self.roles]),
+            random_actor(self.layout, self.roles),
             lambda record: statistic(own_transitions(record, self.layout), release.clip(norm)).double(),
         )
         total = reduce(torch.add, sums)

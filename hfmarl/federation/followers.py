@@ -18,7 +18,7 @@ from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.mechanism import NoiseSource, Release
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.worlds.contract import Layout
-from hfmarl.worlds.rollout import Record
+from hfmarl.worlds.rollout import Actor, Record
 
 Studied = tuple[Tensor, Experience | None]
 """A piece's clipped sum, and its experience if later passes need it."""
@@ -78,6 +78,10 @@ class Followers:
         """A snapshot that later steps and downloads leave alone."""
         return Models(self.schema, self.weights.clone(), self._context, self._action_mask, self.versions.clone())
 
+    def exploring_actor(self, acting: Models) -> Actor:
+        """How to act in episodes that will be learnt from."""
+        return partial(acting.actors.act, self._plant.link, exploration=self._train.exploration)
+
     def update(self, slots: range, *, learning: Tensor, progress: float, noise: NoiseSource) -> Parcel:
         """Play a batch of fresh slots and learn from it piece by piece, while each is still in the cache.
 
@@ -90,7 +94,7 @@ class Followers:
         def study(record: Record) -> Studied:
             return self._study(engine, acting, release, *self.experience(acting, record, progress))
 
-        studied = self._plant.play(slots, partial(acting.actors.act, self._plant.link), study)
+        studied = self._plant.play(slots, self.exploring_actor(acting), study)
         return self._step(engine, acting, release, studied, learning, progress)
 
     def learn(
@@ -145,7 +149,7 @@ class Followers:
         """Exchange states and values within κ hops. Also returns the critic's forward pass, for reuse."""
         schema, train = self.schema, self._train
         gather = partial(self._plant.link.gather, hops=schema.kappa)
-        steps, episodes = record.actions.shape[1:]
+        steps, episodes = record.rewards.shape[1:]
         view = gather(acting.actors.compact(record.states)).flatten(1, 2).flatten(2)
         critic_view = view if len(schema.critic_inputs) == view.shape[1] else view[:, schema.critic_inputs]
         critic_pass = acting.critic.forward(critic_view)
@@ -156,7 +160,8 @@ class Followers:
             rewards = blend_rewards(gather(rewards), gather(torch.ones(len(rewards))), train.own_reward)
         targets = td_targets(rewards, values, train.discount)
         advantages = gather(targets - values[:, :-1]).sum(1)
-        objective = Objective(record.actions, advantages, targets, train.entropy * entropy_share(progress))
+        entropy = train.entropy * entropy_share(progress)
+        objective = Objective(record.actions, advantages, targets, entropy, train.exploration)
 
         critic_pass = [activation[:, :, :-episodes] for activation in critic_pass]
         return Experience(view[:, : schema.actor.direct.inputs, :-episodes], critic_pass[0], objective), critic_pass

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,25 +54,25 @@ class Experience:
         objectives = [piece.objective for piece in pieces]
 
         def inputs(name: str) -> Tensor:
-            parts = [getattr(piece, name).unflatten(2, piece.objective.actions.shape[1:]) for piece in pieces]
+            parts = [getattr(piece, name).unflatten(2, piece.objective.columns) for piece in pieces]
             return torch.cat(parts, 3).flatten(2)
 
-        by_step = {
-            name: torch.cat([getattr(objective, name) for objective in objectives], 2)
+        by_step: dict[str, Any] = {
+            name: torch.cat([getattr(objective, name) for objective in objectives], -1)
             for name in ("actions", "advantages", "value_targets")
         }
-        return cls(inputs("actor_inputs"), inputs("critic_inputs"), Objective(**by_step, entropy=objectives[0].entropy))
+        return cls(inputs("actor_inputs"), inputs("critic_inputs"), replace(objectives[0], **by_step))
 
     def part(self, episodes: slice) -> "Experience":
         def cut(inputs: Tensor) -> Tensor:
-            return inputs.unflatten(2, self.objective.actions.shape[1:])[..., episodes].flatten(2)
+            return inputs.unflatten(2, self.objective.columns)[..., episodes].flatten(2)
 
         return Experience(cut(self.actor_inputs), cut(self.critic_inputs), self.objective.part(episodes=episodes))
 
     def remembering(self, acting: Models) -> "Experience":
         """A copy for later passes, which measure how far the policy has moved from the one that acted."""
-        logits = acting.actors.network.forward(self.actor_inputs)[-1].unflatten(2, self.objective.actions.shape[1:])
-        return replace(self, objective=replace(self.objective, acting_logits=logits))
+        outputs = acting.actors.network.forward(self.actor_inputs)[-1].unflatten(2, self.objective.columns)
+        return replace(self, objective=replace(self.objective, acting_outputs=outputs))
 
 
 def batched_clipped_sum(
@@ -88,11 +89,12 @@ def batched_clipped_sum(
     `order` is that of the clip's norm.
     """
     objective, actor = experience.objective, models.actors.network
-    columns = objective.actions.shape[1:]
+    columns = objective.columns
     actor_pass = actor.forward(experience.actor_inputs)
     critic_pass = critic_pass or models.critic.forward(experience.critic_inputs)
+    policy_gradient = objective.policy_gradient(models.actors.kind, actor_pass[-1].unflatten(2, columns))
     layers = [
-        *actor.episode_gradients(actor_pass, objective.logit_gradient(actor_pass[-1].unflatten(2, columns))),
+        *actor.episode_gradients(actor_pass, policy_gradient),
         *models.critic.episode_gradients(critic_pass, objective.value_gradient(critic_pass[-1].unflatten(2, columns))),
     ]
     norms = torch.stack([layer.norm_powers(order) for layer in layers]).sum(0).pow_(1 / order)
@@ -111,7 +113,7 @@ def guarded_clipped_sum(
     An episode that raises counts as zero. The others must still count, or it could move the sum by more
     than its own share.
     """
-    episodes = experience.objective.actions.shape[2]
+    episodes = experience.objective.columns[1]
     if episodes <= EPISODES_PER_FLOAT32_SUM:
         try:
             return engine(models, experience, clip).double()

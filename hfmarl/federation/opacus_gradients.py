@@ -9,7 +9,6 @@ from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn
 
-from hfmarl.federation.acting import mask_offset
 from hfmarl.federation.gradients import Experience, Models
 from hfmarl.learning.network import Architecture
 from hfmarl.privacy.mechanism import clip_weights
@@ -65,14 +64,15 @@ def _follower_sum(models: Models, experience: Experience, clip: float | None, or
     both = GradSampleModule(nn.ModuleList([actor, critic]), loss_reduction="sum")
 
     def run(module: _Module, inputs: Tensor) -> Tensor:
-        by_episode = inputs[row].unflatten(1, objective.actions.shape[1:]).permute(2, 1, 0)
+        by_episode = inputs[row].unflatten(1, objective.columns).permute(2, 1, 0)
         return module(by_episode).permute(2, 1, 0)[None]
 
-    logits = run(actor, experience.actor_inputs) + mask_offset(models.action_mask[row])[:, None, None]
+    kind = schema.action_kind
+    outputs = run(actor, experience.actor_inputs) + kind.output_offset(models.action_mask[row])[:, None, None]
     values = run(critic, experience.critic_inputs)
     torch.autograd.backward(
-        [logits, values],
-        [objective.logit_gradient(logits.detach()), objective.value_gradient(values.detach())],
+        [outputs, values],
+        [objective.policy_gradient(kind, outputs.detach()), objective.value_gradient(values.detach())],
     )
 
     # Only Opacus's clipping is used; `Release.mean` adds the noise, in float64, for every engine.

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from hfmarl.causal.acr import factor_acr, policy_acr, value_acr
@@ -17,6 +17,7 @@ from hfmarl.errors import RefusedMessageError
 from hfmarl.federation.settings import Scope, SegmentScopes
 from hfmarl.learning.network import Architecture
 from hfmarl.learning.settings import ModelSettings
+from hfmarl.worlds.actions import ActionKind, action_kind
 from hfmarl.worlds.contract import Layout, Variable
 from hfmarl.worlds.link import hop_tables
 
@@ -47,6 +48,8 @@ class Schema(BaseModel):
     factor_model: FactorModel
     hidden: tuple[int, ...]
     scopes: SegmentScopes
+    action_bounds: tuple[Variable, ...] = Field((), exclude_if=lambda bounds: not bounds)
+    """Of continuous actions. Left out when empty, so that stored schemas keep their digests."""
 
     @classmethod
     def build(cls, layout: Layout, discovery: Discovery, model: ModelSettings, scopes: SegmentScopes) -> "Schema":
@@ -77,6 +80,10 @@ class Schema(BaseModel):
     @property
     def kappa(self) -> int:
         return len(self.slots) - 1
+
+    @property
+    def action_kind(self) -> ActionKind:
+        return action_kind(self.actions, self.action_bounds)
 
     @cached_property
     def kept(self) -> tuple[Variable, ...]:
@@ -133,6 +140,7 @@ def _configured(layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> 
         "variables": layout.variables,
         "reward": layout.reward,
         "actions": layout.action_mask.shape[1],
+        "action_bounds": layout.action_bounds,
         "context": layout.context.shape[1],
         "slots": (1, *(table.shape[1] for table in hop_tables(layout.neighbours, model.kappa))),
         "hidden": tuple(model.hidden),

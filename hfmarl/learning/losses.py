@@ -1,9 +1,12 @@
 """GSAC's returns and losses as pure functions. No term mixes episodes: privacy rests on that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from hfmarl.worlds.actions import ActionKind
 
 # The critic shares one clip norm with the actor, and needs less of it.
 CRITIC_WEIGHT = 0.3
@@ -32,33 +35,39 @@ class Objective:
     """What a batch asks of the networks, fixed before any step on it. Tensors are [follower, step, episode]."""
 
     actions: Tensor
+    """As a record holds them."""
     advantages: Tensor
     """The sum of the TD errors of all followers within κ hops."""
     value_targets: Tensor
     entropy: float
-    acting_logits: Tensor | None = None
-    """[follower, action, step, episode] of the weights that acted, once the weights have moved on."""
+    exploration: float
+    acting_outputs: Tensor | None = None
+    """[follower, output, step, episode] of the actor that acted, once the weights have moved on."""
+
+    @property
+    def columns(self) -> torch.Size:
+        """Steps and episodes."""
+        return self.advantages.shape[1:]
 
     def part(self, followers: slice = slice(None), episodes: slice = slice(None)) -> "Objective":
-        place = followers, ..., episodes
-        logits = None if self.acting_logits is None else self.acting_logits[place]
-        return Objective(self.actions[place], self.advantages[place], self.value_targets[place], self.entropy, logits)
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        parts: dict[str, Any] = {name: value[followers, ..., episodes] for name, value in tensors.items()}
+        return replace(self, **parts)
 
-    def logit_gradient(self, logits: Tensor) -> Tensor:
-        """∂/∂logits of A · log π(a) + β · H(π), for logits [follower, action, step, episode].
+    def policy_gradient(self, kind: ActionKind, outputs: Tensor) -> Tensor:
+        """∂/∂outputs of A · log π(a) + β · H(π), for an actor's outputs [follower, output, step, episode].
 
         After the first pass, PPO's clipped ratio takes the place of log π(a).
         """
-        log_policy, policy = logits.log_softmax(1), logits.softmax(1)
-        taken, weight = self.actions[:, None], self.advantages[:, None]
-        if self.acting_logits is not None:
-            ratio = (log_policy - self.acting_logits.log_softmax(1)).gather(1, taken).exp()
+        weight = self.advantages[:, None]
+        if self.acting_outputs is not None:
+            now, then = (
+                kind.log_likelihood(of, self.actions, self.exploration) for of in (outputs, self.acting_outputs)
+            )
+            ratio = (now - then).exp()
             clipped = torch.where(weight > 0, ratio > 1 + RATIO_CLIP, ratio < 1 - RATIO_CLIP)
             weight = torch.where(clipped, 0.0, weight * ratio)
-        # A · (onehot − π) − β · π · (log π + H), gathered into one product with π.
-        negative_entropy = (policy * log_policy).sum(1, keepdim=True)
-        gradient = log_policy.mul_(-self.entropy).add_(negative_entropy.mul_(self.entropy).sub_(weight))
-        return gradient.mul_(policy).scatter_add_(1, taken, weight)
+        return kind.gradient(outputs, self.actions, weight, entropy=self.entropy, exploration=self.exploration)
 
     def value_gradient(self, values: Tensor) -> Tensor:
         """∂/∂V of −c · (target − V)² / 2, for values [follower, 1, step, episode]."""

@@ -35,5 +35,7 @@ class TrainSettings(Section):
     """γ in training. Short horizons give gradients that stand out from noise."""
     entropy: float = Field(0.1, ge=0, le=1000)
     """The entropy bonus at the start. It reaches zero at 70% of training."""
+    exploration: float = Field(0.2, ge=0.001, le=10)
+    """In its place for continuous actions: the noise on them while learning, as a share of half their range."""
     own_reward: float = Field(1.0, ge=0, le=1)
     """λ: a follower's reward is λ times its own plus (1 − λ) times the mean within κ hops."""

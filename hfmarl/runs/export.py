@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,10 +14,11 @@ from torch import Tensor
 
 import hfmarl
 from hfmarl.errors import HfmarlError, UserError
-from hfmarl.federation.acting import MASKED_LOGIT, Actors, full_context
+from hfmarl.federation.acting import Actors, full_context
 from hfmarl.federation.schema import Schema
 from hfmarl.runs import policy, storage
 from hfmarl.runs.directory import Run
+from hfmarl.worlds.actions import MASKED_LOGIT, Continuous
 from hfmarl.worlds.contract import Variable, scale
 
 FILE = "policy.onnx"
@@ -54,6 +56,8 @@ def export_policy(run: str | os.PathLike[str], out: str | os.PathLike[str] | Non
         "sites": policy.Policy(tensors, details, seed=0, new_graph=False).factors,
         "target": details["target"],
     }
+    if schema.action_bounds:
+        metadata["actions"] = [asdict(bound) for bound in schema.action_bounds]
     content = _actor_graph(schema, weights).serialise(_example_inputs(schema), schema.actions, metadata)
     try:
         if path.exists() and not (path.is_file() and path.read_bytes() == content):
@@ -70,7 +74,7 @@ def export_policy(run: str | os.PathLike[str], out: str | os.PathLike[str] | Non
 
 
 class _Graph:
-    """ONNX nodes in the order they run. The last one gives the probabilities."""
+    """ONNX nodes in the order they run. The last one gives the output."""
 
     def __init__(self) -> None:
         self._nodes: list[tuple[str, list[str], list[str], dict[str, Any]]] = []
@@ -82,6 +86,10 @@ class _Graph:
         result = f"{operator.lower()}_{len(self._nodes)}"
         self._nodes.append((operator, names, [result], attributes))
         return result
+
+    def output(self, name: str, operator: str, *inputs: str | Tensor, **attributes: Any) -> None:
+        self.node(operator, *inputs, **attributes)
+        self._nodes[-1][2][0] = name
 
     def _constant(self, value: Tensor) -> str:
         name = f"constant_{len(self._constants)}"
@@ -95,14 +103,13 @@ class _Graph:
         if sum(value.nbytes for value in self._constants.values()) > LARGEST_WEIGHT_BYTES:
             raise UserError("This policy is over the 2 GB that an ONNX file holds. Train with a smaller model.hidden.")
         nodes = [helper.make_node(operator, reads, writes, **rest) for operator, reads, writes, rest in self._nodes]
-        nodes[-1].output[0] = "probabilities"
         declared = [
             helper.make_tensor_value_info(
                 name, helper.np_dtype_to_tensor_dtype(example.numpy().dtype), ["batch", *example.shape[1:]]
             )
             for name, example in inputs.items()
         ]
-        output = helper.make_tensor_value_info("probabilities", TensorProto.FLOAT, ["batch", actions])
+        output = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, ["batch", actions])
         constants = [numpy_helper.from_array(value.numpy(), name) for name, value in self._constants.items()]
         model = helper.make_model(
             helper.make_graph(nodes, "policy", declared, [output], constants),
@@ -150,9 +157,13 @@ def _actor_graph(schema: Schema, weights: Tensor) -> _Graph:
     hidden = features = node("Unsqueeze", features, torch.tensor([1]))
     for depth in range(1, len(layers) - 1):
         hidden = node("Relu", apply(depth, hidden))
-    logits = node("Flatten", node("Add", apply(0, features), apply(-1, hidden)))
-    exists = node("Cast", "action_mask", to=TensorProto.BOOL)
-    node("Softmax", node("Where", exists, logits, torch.tensor(MASKED_LOGIT)), axis=1)
+    outputs, kind = node("Flatten", node("Add", apply(0, features), apply(-1, hidden))), schema.action_kind
+    if isinstance(kind, Continuous):
+        in_units = node("Add", node("Mul", outputs, kind.reach), kind.middle)
+        graph.output("action", "Min", node("Max", in_units, kind.low), kind.high)
+    else:
+        exists = node("Cast", "action_mask", to=TensorProto.BOOL)
+        graph.output("probabilities", "Softmax", node("Where", exists, outputs, torch.tensor(MASKED_LOGIT)), axis=1)
     return graph
 
 
@@ -176,17 +187,21 @@ def _example_inputs(schema: Schema) -> dict[str, Tensor]:
         "observation": within(schema.variables, slots),
         "occupied": mostly_ones(slots),
         "context": 2 * uniform(schema.context) - 1,
-        "action_mask": mostly_ones(schema.actions),
+        **({"action_mask": mostly_ones(schema.actions)} if schema.action_kind.masked else {}),
         "role": torch.arange(rows) % roles,
         "factors": within(schema.factors),
     }
 
 
-def _torch_probabilities(schema: Schema, weights: Tensor, inputs: Mapping[str, Tensor]) -> Tensor:
+def _difference(exported: Tensor, schema: Schema, weights: Tensor, inputs: Mapping[str, Tensor]) -> float:
+    """From what torch computes: in probability, or for a continuous action in half its range."""
     context = full_context(inputs["context"], scale(inputs["factors"], schema.factors))
-    actors = Actors(schema, weights[inputs["role"]], context, inputs["action_mask"] > 0)
+    actors = Actors(schema, weights[inputs["role"]], context, inputs.get("action_mask", torch.ones_like(exported)) > 0)
     view = actors.compact(inputs["observation"].mT).mT * inputs["occupied"][:, :, None]
-    return actors.network.forward(view.flatten(1)[:, :, None])[-1][:, :, 0].softmax(1)
+    outputs, kind = actors.outputs(view[..., None]), actors.kind
+    if isinstance(kind, Continuous):
+        return float(((exported - kind.likeliest(outputs)[:, :, 0]) / kind.reach).abs().max())
+    return float((exported - outputs[:, :, 0].softmax(1)).abs().max())
 
 
 def _require_agreement(path: Path, schema: Schema, weights: Tensor) -> None:
@@ -202,10 +217,10 @@ def _require_agreement(path: Path, schema: Schema, weights: Tensor) -> None:
     for rows in torch.arange(len(examples["role"])).split(max(1, WEIGHTS_CHECKED_AT_ONCE // schema.actor.size)):
         inputs = {name: values[rows] for name, values in examples.items()}
         (exported,) = session.run(None, {name: values.numpy() for name, values in inputs.items()})
-        difference = float((torch.from_numpy(exported) - _torch_probabilities(schema, weights, inputs)).abs().max())
+        difference = _difference(torch.from_numpy(exported), schema, weights, inputs)
         # Written so that NaN fails too.
         if not difference <= TOLERANCE:
             raise HfmarlError(
-                f"The exported policy's probabilities differ from torch's by {difference:.2g} under onnxruntime "
+                f"The exported policy's outputs differ from torch's by {difference:.2g} under onnxruntime "
                 f"{onnxruntime.__version__}, and {TOLERANCE:g} is allowed. No file was written."
             )

@@ -80,6 +80,7 @@ class Policy:
             "context": (schema.context,),
             "action_mask": (schema.actions,),
         }
+        self._masked = schema.action_kind.masked
         self._actors = lru_cache(CACHED_ACTORS)(self._build_actor)
         self._generator = torch.Generator()
         self._generator.manual_seed(self._generator.seed() if seed is None else seed)
@@ -92,8 +93,11 @@ class Policy:
         greedy: bool = False,
         site: str | None = None,
         factors: Mapping[str, float] | None = None,
-    ) -> int:
-        """An action for an observation of `hfmarl.make_env`: sampled, or with `greedy` the likeliest.
+    ) -> Any:
+        """An action for an observation of `hfmarl.make_env`.
+
+        A discrete one is an int: sampled, or with `greedy` the likeliest. A continuous one is a float32
+        array, and always the likeliest, since its noise serves only training.
 
         The policy is conditioned on the target site's factors, on those of another `site` of the run,
         or on the `factors` given.
@@ -101,11 +105,13 @@ class Policy:
         states, occupied, context, action_mask = (self._part(observation, key) for key in self._shapes)
         actor = self._actors(agent, tuple(context.tolist()), tuple(action_mask.tolist()), self._levels(site, factors))
         view = (actor.compact(torch.from_numpy(states)) * torch.from_numpy(occupied)[:, None])[None, :, :, None]
-        if greedy:
-            return int(actor.network.forward(view.flatten(1, 2))[-1].argmax())
-        return int(actor.choose(view, self._generator))
+        kind, outputs = actor.kind, actor.outputs(view)
+        action = (kind.likeliest(outputs) if greedy else kind.choose(outputs, self._generator, 0.0))[0, ..., 0]
+        return action.numpy() if kind.shape else int(action)
 
     def _part(self, observation: Mapping[str, Any], key: str) -> "np.ndarray[Any, Any]":
+        if key == "action_mask" and not self._masked:
+            return np.ones(self._shapes[key])
         try:
             part = np.array(observation[key], np.float32)
             if part.shape == self._shapes[key] and np.isfinite(part).all():

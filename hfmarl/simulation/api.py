@@ -13,7 +13,7 @@ from hfmarl.simulation.job import Job, Progress
 from hfmarl.simulation.memory import needed_bytes, require_memory
 from hfmarl.simulation.plant import SimulatedPlant, workers
 from hfmarl.worlds.registry import build_scenario
-from hfmarl.worlds.rollout import uniform_actor
+from hfmarl.worlds.rollout import random_actor
 
 PathLike = str | os.PathLike[str]
 
@@ -81,7 +81,7 @@ def check(
     with workers(1) as pool:
         sites = [*settings.sources, settings.target]
         plant = SimulatedPlant(built, sites, pool, hops=settings.model.kappa, seed=settings.seed, purpose="check")
-        plant.mean_reward(range(1), uniform_actor(built.layout.action_mask[plant.roles]))
+        plant.mean_reward(range(1), random_actor(built.layout, plant.roles))
     return {
         "scenario": settings.scenario.name,
         "sources": [site.name for site in settings.sources],

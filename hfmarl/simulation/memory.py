@@ -53,5 +53,6 @@ def require_memory(settings: Settings) -> None:
     if needed > available:
         raise UserError(
             f"This run needs up to {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB is available. "
-            "Free some, or start with a lower scenario.grid, model.hidden or train.passes, or fewer sites.sources."
+            "Free some, or start with a smaller scenario (such as scenario.grid), a lower model.hidden or "
+            "train.passes, or fewer sites.sources."
         )

@@ -14,7 +14,7 @@ from hfmarl.runs.settings import Settings
 from hfmarl.runs.streams import stream
 from hfmarl.simulation.plant import SimulatedPlant, Workers
 from hfmarl.worlds.contract import Scenario
-from hfmarl.worlds.rollout import Actor, as_actor, uniform_actor
+from hfmarl.worlds.rollout import Actor, as_actor, random_actor
 
 # Points on the learning curve, and trials that tune a baseline, take this much less than a final score.
 GLANCE_DIVISOR = 8
@@ -48,7 +48,7 @@ class TargetSite:
         return self._plant.mean_reward(slots, partial(actors.act, self._plant.link))
 
     def random_reward(self) -> float:
-        return self._plant.mean_reward(self._scoring, uniform_actor(self._scenario.layout.action_mask))
+        return self._plant.mean_reward(self._scoring, random_actor(self._scenario.layout))
 
     def baselines(self) -> dict[str, float]:
         return {

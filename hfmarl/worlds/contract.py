@@ -6,11 +6,13 @@ out permuted views, because the learner computes with it last and so needs no co
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from hfmarl.worlds.actions import ActionKind, action_kind
 from hfmarl.worlds.settings import Site
 
 
@@ -42,7 +44,13 @@ class Layout:
     context: Tensor
     """[agent, feature] configuration that a policy may read, within [-1, 1]."""
     action_mask: Tensor
-    """[agent, action] True where the action exists."""
+    """[agent, action] True where the action exists. For continuous actions, True for each dimension."""
+    action_bounds: tuple[Variable, ...] = ()
+    """The dimensions of a continuous action. Empty where actions are discrete."""
+
+    @cached_property
+    def actions(self) -> ActionKind:
+        return action_kind(self.action_mask.shape[1], self.action_bounds)
 
 
 class Episodes(Protocol):
@@ -52,7 +60,7 @@ class Episodes(Protocol):
         """[episode, agent, variable] each agent's own state."""
 
     def step(self, actions: Tensor) -> Tensor:
-        """Apply actions [episode, agent] and return rewards [episode, agent]."""
+        """Apply [episode, agent], or continuous [episode, agent, dimension]. Returns rewards [episode, agent]."""
 
 
 class World(Protocol):
@@ -62,7 +70,7 @@ class World(Protocol):
 
 
 Controller = Callable[[Tensor, torch.Generator], Tensor]
-"""Maps states [episode, agent, variable] to actions [episode, agent]."""
+"""Maps states [episode, agent, variable] to actions, as `Episodes.step` takes them."""
 
 
 class Scenario(Protocol):

@@ -41,7 +41,7 @@ class SiteEnv(ParallelEnv):  # type: ignore[misc]
     """Each observation holds what an actor reads, but for the domain factor.
 
     `observation` is [slot, variable] raw states, with the agent itself in slot 0; `occupied` marks the
-    slots that hold an agent; `context` is public configuration; `action_mask` marks the actions that exist.
+    slots that hold an agent; `context` is public configuration; `action_mask` marks the discrete actions that exist.
     """
 
     render_mode = None
@@ -55,23 +55,25 @@ class SiteEnv(ParallelEnv):  # type: ignore[misc]
         self._link = LocalLink(layout.neighbours, hops=1, sites=1)
         self._generator = torch.Generator()
         self._generator.seed()
-        slots, actions = layout.neighbours.shape[1], layout.action_mask.shape[1]
+        slots, actions = layout.neighbours.shape[1], layout.actions
         # Empty slots read zero, so zero is always within bounds.
         low = np.tile(np.array([min(variable.low, 0) for variable in layout.variables], np.float32), (slots, 1))
         high = np.tile(np.array([max(variable.high, 0) for variable in layout.variables], np.float32), (slots, 1))
-        observation_space = spaces.Dict(
-            observation=spaces.Box(low, high),
-            occupied=spaces.MultiBinary(slots),
-            context=spaces.Box(-1, 1, layout.context.shape[1:]),
-            action_mask=spaces.MultiBinary(actions),
-        )
-        self.observation_spaces = dict.fromkeys(layout.agents, observation_space)
-        self.action_spaces = {agent: spaces.Discrete(actions) for agent in layout.agents}
+        parts: dict[str, spaces.Space[Any]] = {
+            "observation": spaces.Box(low, high),
+            "occupied": spaces.MultiBinary(slots),
+            "context": spaces.Box(-1, 1, layout.context.shape[1:]),
+        }
+        if actions.masked:
+            parts["action_mask"] = spaces.MultiBinary(actions.size)
+        self._keys = list(parts)
+        self.observation_spaces = dict.fromkeys(layout.agents, spaces.Dict(list(parts.items())))
+        self.action_spaces = {agent: actions.space() for agent in layout.agents}
 
     def observation_space(self, agent: str) -> spaces.Dict:
         return self.observation_spaces[agent]
 
-    def action_space(self, agent: str) -> "spaces.Discrete[Any]":
+    def action_space(self, agent: str) -> "spaces.Space[Any]":
         return self.action_spaces[agent]
 
     def reset(
@@ -84,14 +86,12 @@ class SiteEnv(ParallelEnv):  # type: ignore[misc]
         self.agents = list(self.possible_agents)
         return self._observe(), {agent: {} for agent in self.agents}
 
-    def step(self, actions: Mapping[str, int]) -> tuple[dict[str, Any], ...]:
+    def step(self, actions: Mapping[str, Any]) -> tuple[dict[str, Any], ...]:
         agents = self.agents
         if not agents:
             raise UserError("No episode is running. Call reset() first.")
-        for agent in agents:
-            if not self.action_spaces[agent].contains(actions.get(agent)):
-                raise UserError(f"{agent} needs an action in {self.action_spaces[agent]}, not {actions.get(agent)!r}.")
-        rewards = self._episode.step(torch.tensor([[int(actions[agent]) for agent in agents]]))[0].tolist()
+        chosen = np.stack([self._checked(agent, actions.get(agent)) for agent in agents])
+        rewards = self._episode.step(torch.from_numpy(chosen)[None])[0].tolist()
         self._steps_left -= 1
         if self._steps_left == 0:
             self.agents = []
@@ -103,6 +103,16 @@ class SiteEnv(ParallelEnv):  # type: ignore[misc]
             {agent: {} for agent in agents},
         )
 
+    def _checked(self, agent: str, action: Any) -> NDArray[Any]:
+        space = self.action_spaces[agent]
+        try:
+            array = np.asarray(action).astype(space.dtype, casting="same_kind")
+            if space.contains(array):
+                return array
+        except (TypeError, ValueError):
+            pass
+        raise UserError(f"{agent} needs an action in {space}, not {action!r:.80}.")
+
     def _observe(self) -> dict[str, Observation]:
         layout = self._layout
         parts = {
@@ -111,4 +121,4 @@ class SiteEnv(ParallelEnv):  # type: ignore[misc]
             "context": layout.context.numpy().copy(),
             "action_mask": layout.action_mask.numpy().astype(np.int8),
         }
-        return {agent: {key: part[row] for key, part in parts.items()} for row, agent in enumerate(layout.agents)}
+        return {agent: {key: parts[key][row] for key in self._keys} for row, agent in enumerate(layout.agents)}

@@ -7,11 +7,13 @@ from hfmarl.worlds.contract import Scenario
 from hfmarl.worlds.distractors import WithDistractors
 from hfmarl.worlds.settings import ScenarioSettings
 from hfmarl.worlds.traffic import Traffic
+from hfmarl.worlds.voltage import Voltage
 from hfmarl.worlds.wireless import Wireless
 
 BUILDERS: dict[str, Callable[[Any], Scenario]] = {
     "wireless": Wireless,
     "traffic": Traffic,
+    "voltage": Voltage,
 }
 
 

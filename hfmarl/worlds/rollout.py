@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hfmarl.worlds.contract import Controller, World
+from hfmarl.worlds.actions import Discrete
+from hfmarl.worlds.contract import Controller, Layout, World
 
 Actor = Callable[[Tensor, torch.Generator], Tensor]
-"""Maps own states [follower, variable, episode] to actions [follower, episode]."""
+"""Maps own states [follower, variable, episode] to actions [follower, episode] or [follower, dimension, episode]."""
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Record:
     states: Tensor
     """[follower, variable, step + 1, episode], with the true last state."""
     actions: Tensor
-    """[follower, step, episode]"""
+    """[follower, step, episode], or [follower, dimension, step, episode] if they are continuous."""
     rewards: Tensor
     """[follower, step, episode]"""
 
@@ -29,25 +30,21 @@ def play(world: World, actor: Actor, episodes: int, steps: int, generator: torch
     states, actions, rewards = [running.observe().permute(1, 2, 0)], [], []
     for _ in range(steps):
         actions.append(actor(states[-1], generator))
-        rewards.append(running.step(actions[-1].T).T)
+        rewards.append(running.step(actions[-1].movedim(-1, 0)).T)
         states.append(running.observe().permute(1, 2, 0))
-    return Record(torch.stack(states, 2), torch.stack(actions, 1), torch.stack(rewards, 1))
+    return Record(torch.stack(states, 2), torch.stack(actions, -2), torch.stack(rewards, 1))
 
 
 def as_actor(controller: Controller) -> Actor:
-    return lambda states, generator: controller(states.permute(2, 0, 1), generator).T
+    return lambda states, generator: controller(states.permute(2, 0, 1), generator).movedim(0, -1)
+
+
+def random_actor(layout: Layout, roles: Tensor | slice = slice(None)) -> Actor:
+    """Every action is equally likely, whatever the state."""
+    mask = layout.action_mask[roles]
+    return lambda states, generator: layout.actions.uniform(mask, states.shape[-1], generator)
 
 
 def uniform_actor(action_mask: Tensor) -> Actor:
-    """Every existing action is equally likely, whatever the state."""
-    odds = action_mask.float()[:, :, None]
-    return lambda states, generator: sample(odds.expand(-1, -1, states.shape[-1]), generator)
-
-
-def sample(odds: Tensor, generator: torch.Generator) -> Tensor:
-    """Draw [follower, episode] actions in proportion to odds [follower, action, episode]."""
-    # A product with a triangle of ones is several times faster than cumsum across a middle axis.
-    actions = odds.shape[1]
-    cumulative = torch.bmm(torch.ones(actions, actions).tril_().expand(len(odds), -1, -1), odds)
-    threshold = torch.rand(len(odds), 1, odds.shape[2], generator=generator).mul_(cumulative[:, -1:])
-    return cumulative.le_(threshold).sum(1).long().clamp_(max=actions - 1)
+    """`random_actor` for discrete actions."""
+    return lambda states, generator: Discrete(action_mask.shape[1]).uniform(action_mask, states.shape[-1], generator)

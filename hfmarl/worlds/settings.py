@@ -11,11 +11,13 @@ from hfmarl.errors import suggest
 from hfmarl.section import ByName, Section, overlay
 from hfmarl.worlds.base_settings import BaseScenarioSettings
 from hfmarl.worlds.traffic_settings import TrafficSettings
+from hfmarl.worlds.voltage_settings import VoltageSettings
 from hfmarl.worlds.wireless_settings import WirelessSettings as WirelessSettings
 
 SCENARIOS: dict[str, type[BaseScenarioSettings]] = {
     "wireless": WirelessSettings,
     "traffic": TrafficSettings,
+    "voltage": VoltageSettings,
 }
 SCENARIO_NAMES = tuple(SCENARIOS)
 MAX_SITE_NAME = 80

@@ -6,8 +6,8 @@ from scipy.sparse import csr_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 from torch import Tensor
 
+from hfmarl.worlds.actions import sample
 from hfmarl.worlds.contract import Controller
-from hfmarl.worlds.rollout import sample
 
 EXPIRING_WEIGHT = 1.3
 # The solver's time grows faster than its graph, so many small sites are matched a few at a time.

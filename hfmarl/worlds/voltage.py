@@ -1,0 +1,138 @@
+"""Solar inverters on a radial feeder set reactive power, to hold their voltages near 1 p.u. at least effort."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfmarl.worlds import voltage_baselines
+from hfmarl.worlds.contract import Controller, Layout, Variable
+from hfmarl.worlds.feeder import BUSES, NOMINAL_MW, neighbours_among, ohms_between
+from hfmarl.worlds.power_flow import PowerFlow
+from hfmarl.worlds.settings import Site
+from hfmarl.worlds.voltage_settings import VoltageSettings
+
+METER = Variable("voltage", 0.9, 1.1)
+UNIT_DEVIATION = 0.05
+FIRST_SWEEPS, SWEEPS = 6, 4
+# The share of the variance of sun and load that all inverters have in common.
+COMMON_SHARE = 0.7
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A quantity in [0, 1] that wanders around its mean, with the same distribution at every step."""
+
+    mean: float
+    spread: float
+    memory: float
+
+    def start(self, shape: tuple[int, int, int], generator: torch.Generator) -> Tensor:
+        return _shocks(shape, generator).mul_(self.spread).add_(self.mean).clamp_(0, 1)
+
+    def move(self, level: Tensor, generator: torch.Generator) -> Tensor:
+        shocks = _shocks(level.shape, generator).mul_(self.spread * math.sqrt(1 - self.memory**2))
+        return shocks.add_(level, alpha=self.memory).add_((1 - self.memory) * self.mean).clamp_(0, 1)
+
+
+SUN = Drift(mean=0.5, spread=0.28, memory=0.95)
+LOAD = Drift(mean=0.55, spread=0.18, memory=0.98)
+
+
+def _shocks(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """[site, inverter, episode] standard normal, correlated within a site."""
+    draws = torch.randn(shape[0], shape[1] + 1, shape[2], generator=generator)
+    return torch.add(draws[:, :1] * math.sqrt(COMMON_SHARE), draws[:, 1:], alpha=math.sqrt(1 - COMMON_SHARE))
+
+
+class Voltage:
+    def __init__(self, settings: VoltageSettings) -> None:
+        self.settings, buses = settings, settings.inverters
+        self.rows = torch.tensor([list(BUSES).index(bus) for bus in buses])
+        """Each inverter's place on the power flow's bus axis."""
+        nearest = [min(buses, key=lambda inverter: abs(ohms_between(bus, inverter))) for bus in BUSES]
+        self.zones = torch.tensor([buses.index(inverter) for inverter in nearest])
+        """[bus] the inverter whose `load` each bus follows."""
+        near = [[own, *others] for own, others in enumerate(neighbours_among(buses))]
+        slots = max(map(len, near))
+        longest = max((ohms_between(bus, 1) for bus in BUSES), key=abs)
+        paths = [ohms_between(bus, 1) for bus in buses]
+        largest_plant = settings.factor_ranges["solar"][1] * NOMINAL_MW / len(buses) * (1 + settings.solar_spread)
+        reactive = Variable("reactive", -settings.rating, settings.rating)
+        worst = ((METER.high - METER.low) / 2 / UNIT_DEVIATION) ** 2 + settings.effort
+        self.layout = Layout(
+            agents=tuple(f"inverter_{bus}" for bus in buses),
+            variables=(METER, reactive, Variable("solar", 0, round(largest_plant, 6)), Variable("load", 0, 1)),
+            reward=Variable("reward", -round(worst, 6), 0),
+            episode_length=settings.episode_length,
+            neighbours=torch.tensor([row + [-1] * (slots - len(row)) for row in near]),
+            context=2 * torch.tensor([[path.real / longest.real, path.imag / longest.imag] for path in paths]) - 1,
+            action_mask=torch.ones(len(buses), 1, dtype=torch.bool),
+            action_bounds=(reactive,),
+        )
+
+    def plant_sizes(self, site: Site) -> Tensor:
+        """[inverter] MW in full sun. Sites with different solar shares have their large plants in different places."""
+        count, share = len(self.rows), site.factors["solar"]
+        sizes = 1 + self.settings.solar_spread * (2 * np.arange(count) - (count - 1)) / max(count - 1, 1)
+        placed = np.random.default_rng(round(share * 1e6)).permutation(sizes)
+        return torch.tensor(placed * share * NOMINAL_MW / count, dtype=torch.float32)
+
+    def world(self, sites: Sequence[Site]) -> "VoltageWorld":
+        return VoltageWorld(self, sites)
+
+    def baselines(self) -> dict[str, list[Controller]]:
+        return {
+            "no_control": [voltage_baselines.no_control],
+            "droop": voltage_baselines.droop_candidates(self.settings.rating),
+        }
+
+
+class VoltageWorld:
+    def __init__(self, scenario: Voltage, sites: Sequence[Site]) -> None:
+        self.scenario = scenario
+        self.flow = PowerFlow(torch.tensor([site.factors["impedance"] for site in sites], dtype=torch.float32))
+        self.plant_sizes = torch.stack([scenario.plant_sizes(site) for site in sites])[:, :, None]
+        self._nominal = torch.tensor([[bus.kva.real, bus.kva.imag] for bus in BUSES.values()]).T[:, :, None] / 1000
+
+    def reset(self, episodes: int, generator: torch.Generator) -> "VoltageEpisodes":
+        return VoltageEpisodes(self, episodes, generator)
+
+    def demand(self, load: Tensor, solar: Tensor, reactive: Tensor) -> Tensor:
+        """[site, 2, bus, episode] the power that each bus draws, for arguments [site, inverter, episode]."""
+        drawn = (self._nominal * load.index_select(1, self.scenario.zones)[:, None]).contiguous()
+        return drawn.index_add_(2, self.scenario.rows, torch.stack([solar, reactive], 1), alpha=-1)
+
+
+class VoltageEpisodes:
+    def __init__(self, world: VoltageWorld, episodes: int, generator: torch.Generator) -> None:
+        self._world, self._settings, self._generator = world, world.scenario.settings, generator
+        shape = len(world.plant_sizes), self._settings.agent_count, episodes
+        self._sun, self._load = SUN.start(shape, generator), LOAD.start(shape, generator)
+        self._phasors: Tensor | None = None
+        self._settle(torch.zeros(shape), FIRST_SWEEPS)
+
+    def observe(self) -> Tensor:
+        return self._state.permute(2, 0, 1)
+
+    def step(self, actions: Tensor) -> Tensor:
+        """Sun and load move while the setpoints hold, so a controller always answers to the step before."""
+        rating = self._settings.rating
+        reactive = actions[:, :, 0].T.clamp(-rating, rating).reshape(self._sun.shape)
+        self._sun, self._load = SUN.move(self._sun, self._generator), LOAD.move(self._load, self._generator)
+        voltage = self._settle(reactive, SWEEPS)
+        return -cost(voltage, reactive, self._settings).flatten(0, 1).T
+
+    def _settle(self, reactive: Tensor, sweeps: int) -> Tensor:
+        world, solar = self._world, self._sun * self._world.plant_sizes
+        self._phasors = world.flow.solve(world.demand(self._load, solar, reactive), sweeps, self._phasors)
+        voltage = self._phasors.index_select(2, world.scenario.rows).square().sum(1).sqrt().clamp(METER.low, METER.high)
+        self._state = torch.stack([voltage, reactive, solar, self._load], 2).flatten(0, 1)
+        return voltage
+
+
+def cost(voltage: Tensor, reactive: Tensor, settings: VoltageSettings) -> Tensor:
+    return ((voltage - 1) / UNIT_DEVIATION).square() + settings.effort * (reactive / settings.rating).square()
