@@ -1,0 +1,241 @@
+"""A user's log: one row for each agent and step, read into validated columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from hfmarl.errors import UserError, suggest
+from hfmarl.runs.tables import Table, identifier, listing, natural_order, on_lines, open_table, tidy
+
+IDS = ("site", "episode", "agent")
+REQUIRED = ("site", "episode", "step", "agent", "action", "reward")
+MAX_VARIABLES = 64
+MAX_CELLS = 100_000_000
+MAX_LABELS = 64
+NO_VALUE = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"})
+TRUTHS = {"false": "0", "true": "1"}
+# Words in more of a column's cells than this are labels beside numbered ones, such as idle, 1, 2. Fewer are slips.
+LABEL_SHARE = 0.05
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Column:
+    values: NDArray[np.float64]
+    """[row] numbers, or indices into `labels`. NaN where the cell is empty."""
+    labels: tuple[str, ...] = ()
+    """Empty for a column of numbers."""
+
+
+@dataclass(frozen=True)
+class Log:
+    """Rows in order of site, episode, step and agent. A row holds a state, the action taken in it and its reward."""
+
+    path: Path
+    sites: tuple[str, ...]
+    agents: tuple[str, ...]
+    site: Indices
+    """[row] index into `sites`."""
+    episode: Indices
+    """[row] counts from 0 through all sites."""
+    step: Indices
+    agent: Indices
+    """[row] index into `agents`."""
+    line: Indices
+    """[row] the row's line in the file."""
+    states: dict[str, Column]
+    action: Column
+    reward: Column
+    following: Indices
+    """[row] the same agent's row exactly one step later in the same episode, or -1."""
+    notes: tuple[str, ...]
+    """What was left out, for the user."""
+
+
+def read_log(path: str | Path, *, ignore: Sequence[str] = ()) -> Log:
+    """Read a CSV log of one or more sites. Every column but the required and the ignored ones is a state variable."""
+    table = open_table(
+        Path(path), REQUIRED, f"A log needs a header with {', '.join(REQUIRED)} and the state variables."
+    )
+    variables = _variables(table, ignore)
+    names = [*REQUIRED, *variables]
+    cells = {name: _Cells(table, name) for name in names}
+    lines, count = [], 0
+    for chunk in table.chunks(IDS):
+        rows = _data_rows(table, chunk)
+        if (count := count + len(rows)) * len(names) > MAX_CELLS:
+            raise UserError(
+                f"{path} has over {MAX_CELLS // len(names):,} rows, the limit for {len(names)} columns. "
+                "Keep some of its episodes."
+            )
+        lines.append(rows.index.to_numpy(np.int64))
+        for name, column in cells.items():
+            column.add(rows[table.columns.index(name)])
+    if not count:
+        raise UserError(f"{path} has a header and no rows.")
+    line = np.concatenate(lines)
+    (sites, site), (episodes, episode), (agents, agent) = (cells.pop(name).ids(line) for name in IDS)
+    step = cells.pop("step").steps(line)
+    order = np.lexsort((agent, step, episode, site))
+    columns, notes = {}, []
+    for name in list(cells):
+        found = cells.pop(name).column(line)
+        columns[name] = Column(found.values[order], found.labels)
+    site, episode, step, agent, line = (values[order] for values in (site, episode, step, agent, line))
+
+    repeats = np.flatnonzero((np.diff(np.stack([site, episode, step, agent])) == 0).all(0))
+    if len(repeats):
+        row = repeats[0]
+        pairs = listing((f"{line[at]} and {line[at + 1]}" for at in repeats), len(repeats))
+        raise UserError(
+            f"{path} has duplicate steps, on lines {pairs}. The first is site {sites[site[row]]}, episode "
+            f"{episodes[episode[row]]}, step {step[row]}, agent {agents[agent[row]]}. "
+            "Keep one row for each, or give separate runs separate episode ids."
+        )
+    episode = np.unique(site * len(episodes) + episode, return_inverse=True)[1]
+    following, before_gap = _following(episode, step, agent)
+    if len(before_gap):
+        notes.append(f"An agent's next step is missing after {on_lines(line[before_gap])}. Gaps are not bridged.")
+    for name, read in columns.items():
+        # An episode's last row may hold its final state alone.
+        empty = np.isnan(read.values) & ((following >= 0) | (name in variables))
+        if empty.any():
+            notes.append(f"{name} has no value on {on_lines(line[empty])}. Such rows count as gaps.")
+    if table.columns[0] == "":
+        notes.append("The first column has no name, and was left out.")
+    action, reward = columns.pop("action"), columns.pop("reward")
+    return Log(
+        table.path, sites, agents, site, episode, step, agent, line, columns, action, reward, following, (*notes,)
+    )
+
+
+def _variables(table: Table, ignore: Sequence[str]) -> list[str]:
+    variables = [name for name in table.columns if name and name not in REQUIRED]
+    ignored = {name.lower() for name in ignore}
+    for name in ignored - {*map(str.lower, variables)}:
+        raise UserError(f"{table.path} has no state variable {name!r} to ignore. {suggest(name, variables)}")
+    variables = [name for name in variables if name.lower() not in ignored]
+    if not variables:
+        raise UserError(f"{table.path} has no state variable. Add a column for each, beside {', '.join(REQUIRED)}.")
+    if len(variables) > MAX_VARIABLES:
+        raise UserError(
+            f"{table.path} has {len(variables):,} state variables, and the limit is {MAX_VARIABLES}. "
+            "Remove some, or pass --ignore COLUMN."
+        )
+    if clashes := [name for name in variables if name.startswith("neighbour.")]:
+        raise UserError(f"{table.path}: masks keep the prefix neighbour. for themselves. Rename {listing(clashes)}.")
+    return variables
+
+
+def _data_rows(table: Table, chunk: pd.DataFrame) -> pd.DataFrame:
+    """Without blank rows, comments, and the repeated header of logs that were joined."""
+    step = chunk[table.columns.index("step")]
+    if not pd.api.types.is_integer_dtype(step):
+        odd = chunk[pd.to_numeric(step, errors="coerce").isna()].astype(object).fillna("").map(str).map(tidy)
+        if len(odd):
+            header = odd[table.columns.index("step")].str.lower() == "step"
+            chunk = chunk.drop(odd.index[header | odd[0].str.startswith("#") | (odd == "").all(axis=1)])
+    unnamed = [place for place, name in enumerate((*table.columns, "")) if place and not name]
+    if (beyond := chunk[unnamed].notna().any(axis=1)).any():
+        raise table.ragged(chunk.index[beyond].to_numpy())
+    return chunk
+
+
+def _following(episode: Indices, step: Indices, agent: Indices) -> tuple[Indices, Indices]:
+    """Each row's next row, and the rows after which steps are missing."""
+    order = np.lexsort((step, agent, episode))
+    earlier, later = order[:-1], order[1:]
+    same = (episode[earlier] == episode[later]) & (agent[earlier] == agent[later])
+    adjacent = same & (step[later] - step[earlier] == 1)
+    following = np.full(len(step), -1)
+    following[earlier[adjacent]] = later[adjacent]
+    return following, earlier[same & ~adjacent]
+
+
+class _Cells:
+    """One column, gathered chunk by chunk. Whether it holds numbers or labels is known only at its end."""
+
+    def __init__(self, table: Table, name: str) -> None:
+        self._table, self._name, self._rows = table, name, 0
+        self._numbers: list[NDArray[np.float64]] = []
+        self._word_rows: list[Indices] = [np.empty(0, np.int64)]
+        self._word_codes: list[Indices] = [np.empty(0, np.int64)]
+        self._words: dict[str, int] = {}
+
+    def add(self, cells: pd.Series) -> None:
+        if pd.api.types.is_numeric_dtype(cells):
+            self._numbers.append(cells.to_numpy(np.float64, copy=True))
+        else:
+            codes, distinct = pd.factorize(cells)
+            # The code of an empty cell is -1, which picks the last entry.
+            if self._name in IDS:
+                texts = [*(identifier(str(cell)) for cell in distinct), ""]
+                numbers = np.full(len(texts), np.nan)
+            else:
+                texts = [*(tidy(str(cell)) for cell in distinct), ""]
+                numbers = self._table.numbers(TRUTHS.get(text.lower(), text) for text in texts)
+            words = np.full(len(texts), -1)
+            for place in np.flatnonzero(np.isnan(numbers)):
+                if texts[place]:
+                    words[place] = self._words.setdefault(texts[place], len(self._words))
+            rows = np.flatnonzero(words[codes] >= 0)
+            self._numbers.append(numbers[codes])
+            self._word_rows.append(rows + self._rows)
+            self._word_codes.append(words[codes][rows])
+        self._rows += len(cells)
+
+    def ids(self, line: Indices) -> tuple[tuple[str, ...], Indices]:
+        rows = np.concatenate(self._word_rows)
+        if len(rows) < len(line):
+            raise self._error(np.delete(line, rows), "is empty. Fill it in on every row, or remove these rows.")
+        return _sorted_labels(list(self._words), np.concatenate(self._word_codes))
+
+    def steps(self, line: Indices) -> Indices:
+        values = np.concatenate(self._numbers)
+        if (wrong := ~(np.abs(values) < 2**53) | (values != np.round(values))).any():
+            raise self._error(line[wrong], "is not a whole number. Count the steps of an episode 0, 1, 2 and so on.")
+        return values.astype(np.int64)
+
+    def column(self, line: Indices) -> Column:
+        values, words = np.concatenate(self._numbers), list(self._words)
+        rows, codes = np.concatenate(self._word_rows), np.concatenate(self._word_codes)
+        if (huge := np.abs(values) > 1e100).any():
+            raise self._error(line[huge], "is infinite, or beyond 1e100. Correct or empty these cells.")
+        worded = np.array([word.lower() not in NO_VALUE for word in words], bool)[codes]
+        numbered = ~np.isnan(values)
+        if not worded.any():
+            if not numbered.any():
+                raise UserError(f"{self._table.path}: {self._name} has no value on any row. Fill it in, or remove it.")
+            return Column(values)
+        numbers = np.unique(values[numbered])
+        few = len(numbers) + len(words) <= MAX_LABELS
+        mixed_labels = few and worded.mean() * len(rows) > LABEL_SHARE * len(line) and not (numbers % 1).any()
+        if self._name == "reward" or (numbered.sum() > worded.sum() and not mixed_labels):
+            examples = listing(repr(words[code][:30]) for code in pd.unique(codes[worded]))
+            raise self._error(line[rows[worded]], f"is not a number: {examples}. Correct or empty these cells.")
+        if not few:
+            raise self._error(
+                line[rows[:1]],
+                f"holds text such as {words[0][:30]!r}, with more than {MAX_LABELS} different values. "
+                f"Write it as plain numbers, or remove the column (--ignore {self._name}).",
+            )
+        values[numbered] = len(words) + np.searchsorted(numbers, values[numbered])
+        values[rows] = codes
+        filled = ~np.isnan(values)
+        names = [*words, *(f"{number:.15g}" for number in numbers)]
+        labels, values[filled] = _sorted_labels(names, values[filled].astype(np.int64))
+        return Column(values, labels)
+
+    def _error(self, lines: Indices, complaint: str) -> UserError:
+        return UserError(f"{self._table.path}, {on_lines(lines)}: {self._name} {complaint}")
+
+
+def _sorted_labels(names: list[str], codes: Indices) -> tuple[tuple[str, ...], Indices]:
+    """Numbered by name, so that the order of the rows changes nothing."""
+    order = sorted(range(len(names)), key=lambda code: natural_order(names[code]))
+    return tuple(names[code] for code in order), np.argsort(order)[codes]

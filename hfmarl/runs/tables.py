@@ -1,0 +1,167 @@
+"""CSV files as spreadsheets and loggers save them: any common separator, decimal mark and encoding."""
+
+import csv
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from hfmarl.errors import UserError
+
+HEAD_BYTES = 2**20
+HEAD_LINES = 2000
+TITLE_LINES = 50
+CHUNK_CELLS = 2_000_000
+SEPARATORS = ",;\t|"
+LISTED = 5
+
+
+def listing(items: Iterable[object], count: int | None = None) -> str:
+    """The first few items, and how many more there are."""
+    texts = [str(item) for item in (items if count is None else islice(items, LISTED))]
+    more = (len(texts) if count is None else count) - LISTED
+    return ", ".join(texts[:LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def on_lines(lines: NDArray[np.int64]) -> str:
+    return f"line{'s' * (len(lines) > 1)} {listing(np.sort(lines), len(lines))}"
+
+
+def tidy(cell: str) -> str:
+    """A cell on one line, with nothing that a terminal would obey, and without the marks that force text in Excel."""
+    text = " ".join(re.sub(r"[\u200b\ufeff]", "", cell).split())
+    text = re.sub(r'^="(.*)"$', r"\1", text)
+    return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
+
+
+def identifier(cell: str) -> str:
+    """Spreadsheets save the id 3 as 3.0 or 3,00 too."""
+    return re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", tidy(cell))
+
+
+def natural_order(name: str) -> tuple[list[tuple[int, str]], str]:
+    """Sorts user_2 before user_10."""
+    return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", name)], name
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    encoding: str
+    separator: str
+    decimal: str
+    header_line: int
+    columns: tuple[str, ...]
+    """A column without a header has an empty name."""
+
+    def chunks(self, text_columns: Iterable[str]) -> Iterator[pd.DataFrame]:
+        """Rows indexed by line, and columns by position. A column that is not plain numbers comes as text.
+
+        One more column than the header has holds whatever a row has beyond it.
+        """
+        texts = {self.columns.index(name): "category" for name in text_columns}
+        width = len(self.columns) + 1
+        try:
+            with self.path.open(encoding=self.encoding) as file, warnings.catch_warnings():
+                # pandas only warns when it cuts the first row short.
+                warnings.simplefilter("error", pd.errors.ParserWarning)
+                for _ in range(self.header_line):
+                    file.readline()
+                for chunk in pd.read_csv(
+                    file,
+                    sep=self.separator,
+                    decimal=self.decimal,
+                    names=range(width),
+                    index_col=False,
+                    dtype=texts,
+                    keep_default_na=False,
+                    na_values=[""],
+                    skip_blank_lines=False,
+                    skipinitialspace=True,
+                    low_memory=False,
+                    chunksize=CHUNK_CELLS // width,
+                ):
+                    chunk.index += self.header_line + 1
+                    yield chunk.dropna(how="all")
+        except UnicodeError as error:
+            raise UserError(f"{self.path} is not {self.encoding} throughout ({error}). Save it as UTF-8.") from None
+        except (pd.errors.ParserError, pd.errors.ParserWarning) as error:
+            found = re.search(r"(?:line|row) (\d+)", str(error))
+            line = self.header_line + (int(found[1]) if found else 1) + ("inside string" in str(error))
+            raise self.ragged(np.array([line])) from None
+
+    def ragged(self, lines: NDArray[np.int64]) -> UserError:
+        return UserError(
+            f"{self.path}, {on_lines(lines)}: more cells than the header has names, or a quote that never closes. "
+            f"Name every column, and put quotes around any cell that holds {self.separator!r}."
+        )
+
+    def numbers(self, cells: Iterable[str]) -> NDArray[np.float64]:
+        """Tidy cells as numbers, or NaN for those that are none."""
+        marks = {",": r". '’", ".": r", '’"}[self.decimal]
+        text = pd.Series(list(cells), dtype=object).str.replace("\u2212", "-")
+        grouped = text.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{marks}]\d{{3}})+([{self.decimal}]\d*)?").astype(bool)
+        text = text.where(~grouped, text.str.replace(f"[{marks}]", "", regex=True)).str.replace(",", ".")
+        return np.array(pd.to_numeric(text, errors="coerce"), dtype=np.float64)
+
+
+def open_table(path: Path, required: Sequence[str], mend: str) -> Table:
+    """Find the header, which is the first line to name all the required columns, and the way cells are written."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(head) == HEAD_BYTES:
+        # Whole lines, so that no character is cut, and an even length for UTF-16.
+        head = head[: head.rfind(b"\n") + 1] or head
+        head = head[: len(head) // 2 * 2] if b"\0" in head else head
+    guesses = charset_normalizer.from_bytes(head, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0)
+    readable = {name for guess in guesses for name in guess.could_be_from_charset}
+    encoding = next((name for name in ("utf_8", "cp1252", "utf_16") if name in readable), None)
+    encoding = "utf_16" if b"\0" in head and "utf_16" in readable else encoding
+    if encoding is None or head.startswith((b"PK\3\4", b"\x1f\x8b", b"PAR1")):
+        raise UserError(f"{path} is not a text file. Unpack it, or save it as CSV.")
+    lines = re.split(r"\r\n?|\n", head.decode(encoding, errors="replace").removeprefix("\ufeff"))[:HEAD_LINES]
+    if not any(map(str.strip, lines)):
+        raise UserError(f"{path} is empty. {mend}")
+
+    def cells(line: str, separator: str) -> list[str]:
+        row = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
+        return [tidy(cell) for cell in row]
+
+    candidates = [
+        (number, separator, cells(line.lstrip("#"), separator))
+        for number, line in enumerate(lines[:TITLE_LINES], 1)
+        for separator in SEPARATORS
+    ]
+    number, separator, header = max(candidates, key=lambda row: len({*required} & {*map(str.lower, row[2])}))
+    if missing := [name for name in required if name not in map(str.lower, header)]:
+        raise UserError(
+            f"{path} has no column named {' or '.join(missing)}; line {number} has {listing(header)}. {mend}"
+        )
+    # A header whose fixed names are not in lower case has been restyled, so its case says nothing.
+    restyled = not {*required} <= {*header}
+    columns = tuple(name.lower() if restyled else name for name in header)
+    if twice := [name for name, count in Counter(filter(None, columns)).items() if count > 1]:
+        raise UserError(f"{path}, line {number}: more than one column is named {listing(twice)}. Rename or remove one.")
+    body = [cell for line in lines[number:] for cell in cells(line, separator)]
+    return Table(path, encoding, separator, _decimal_mark(body, separator), number, columns)
+
+
+def _decimal_mark(cells: Sequence[str], separator: str) -> str:
+    """The mark that more cells use where it cannot be grouping thousands. Failing that, the separator's custom."""
+    votes: Counter[str] = Counter()
+    for cell in cells:
+        number = re.fullmatch(r"[-+\u2212]?([\d.,]*)([.,])(\d+)([eE][-+]?\d+)?", cell)
+        if number and not re.fullmatch(r"[1-9]\d{0,2}([.,]\d{3})+", number[0].lstrip("-+\u2212")):
+            votes[number[2]] += 1
+    return votes.most_common(1)[0][0] if votes else "," if separator == ";" else "."

@@ -1,0 +1,149 @@
+"""Finds the masks of a log: draws a sample of its transitions, and searches for each effect's parents."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from hfmarl.causal.logged.causes import Cause, indicators, neighbour_cause, own_cause, standardised, tamed
+from hfmarl.causal.logged.sample import BLOCKS, ROWS_PER_UNIT, Sample
+from hfmarl.causal.logged.screening import Screen
+from hfmarl.causal.logged.search import Search
+from hfmarl.causal.masks import ACTION, NEIGHBOUR, REWARD, SITE, Masks
+from hfmarl.runs.logs import Column, Indices
+from hfmarl.runs.tables import listing
+from hfmarl.runs.transitions import Transitions
+
+# The chance of any false edge in the whole result, shared equally among the tests.
+FALSE_EDGE_CHANCE = 0.05
+# Time grows with transitions × effects, so a wider log gets a smaller sample.
+SAMPLE_CELLS = 500_000
+SAMPLE_RANGE = (20_000, 100_000)
+MAX_LINKS = 1_000_000
+MAX_SITES = 100
+MAX_ROLES = 250
+LABELS_SEARCHED = 7
+FEW_TRANSITIONS = 5000
+# The logging policy leaves less than this share of the action's variance to chance.
+NO_EXPLORATION = 0.02
+
+Progress = Callable[[str, int, int], None]
+
+
+@dataclass(frozen=True)
+class Finding:
+    masks: Masks
+    sampled: int
+    notes: list[str]
+
+
+def find_masks(transitions: Transitions, seed: int, progress: Progress) -> Finding:
+    log, notes = transitions.log, []
+    columns = {**log.states, ACTION: log.action}
+    # What never changes for an agent says who the agent is, and every test is given that already.
+    fixed = [name for name, column in columns.items() if _fixed_for_each(log.agent, column)]
+    sample, rows = _sample(transitions, {name: columns[name] for name in columns if name not in fixed}, seed)
+    if fixed:
+        notes.append(f"These never change for an agent, so no log can show what they cause: {listing(fixed)}.")
+    if len(log.sites) == 1:
+        notes.append("The log has one site, so no shift between sites can show.")
+    if len(log.sites) > MAX_SITES:
+        notes.append(f"The sample holds {MAX_SITES} of the {len(log.sites):,} sites.")
+    if len(rows) < FEW_TRANSITIONS:
+        notes.append(f"With under {FEW_TRANSITIONS:,} transitions, weak causes are likely to be missed.")
+
+    effects = {**log.states, REWARD: log.reward}
+    names = [cause.name for cause in sample.causes]
+    level = FALSE_EDGE_CHANCE / (len(effects) * max(len(names), 1) * 2)
+    masks: Masks = {}
+    # The matrices are small, and threads would mostly wait for each other.
+    with threadpool_limits(1):
+        screen = Screen(sample) if sample.causes else None
+        for done, (name, column) in enumerate(effects.items()):
+            progress(f"Causes of {name}", done, len(effects))
+            now = column.values[rows]
+            then = now if name == REWARD else column.values[log.following[rows]]
+            if np.ptp(then) == 0:
+                found = set()
+            elif name != REWARD and (now == then).all():
+                found = {name}
+            else:
+                found = set()
+                for effect, past in _as_numbers(then, now, column) if screen else ():
+                    assert screen
+                    search = Search(sample, screen, effect, None if name == REWARD else past, level)
+                    found |= {cause.name for cause in search.parents()}
+            masks[name] = tuple(sorted(found, key=[*names, *fixed, name].index))
+        if _action_is_determined(sample):
+            notes.append(
+                "The logged actions all but follow from the states, so an action's effects cannot be told from "
+                "those of the states behind it. Log some random actions too."
+            )
+    return Finding(masks, len(rows), notes)
+
+
+def _as_numbers(then: np.ndarray, now: np.ndarray, column: Column) -> list[tuple[np.ndarray, np.ndarray]]:
+    """An effect and its past. Labels have no mean, so each of the commonest is an effect of its own."""
+    if not column.labels:
+        both = tamed(np.concatenate([then, now]))
+        return [(both[: len(then)], both[len(then) :])] if np.ptp(both[: len(then)]) else []
+    labels, counts = np.unique(then, return_counts=True)
+    commonest = labels[np.argsort(-counts, kind="stable")][:-1][:LABELS_SEARCHED]
+    return [((then == label).astype(float), (now == label).astype(float)) for label in commonest]
+
+
+def _fixed_for_each(agent: Indices, column: Column) -> bool:
+    known = ~np.isnan(column.values)
+    one_value = np.zeros(agent.max() + 1)
+    one_value[agent[known]] = column.values[known]
+    return bool((one_value[agent] == column.values)[known].all())
+
+
+def _action_is_determined(sample: Sample) -> bool:
+    from hfmarl.causal.logged.causes import mean_square
+    from hfmarl.causal.logged.regression import Fit
+
+    action = next((cause for cause in sample.causes if cause.name == ACTION), None)
+    states = [cause for cause in sample.causes if not cause.name.endswith(ACTION)]
+    return bool(action and mean_square(Fit(sample, action.simple[0], states[:12]).residual) < NO_EXPLORATION)
+
+
+def _choose(transitions: Transitions, random: np.random.Generator) -> Indices:
+    log, rows = transitions.log, transitions.rows
+    mean_degree = np.diff(transitions.adjacency.indptr)[log.agent[rows]].mean()
+    wanted = int(np.clip(min(SAMPLE_CELLS / (len(log.states) + 1), MAX_LINKS / (mean_degree + 1)), *SAMPLE_RANGE))
+    if len(log.sites) > MAX_SITES:
+        sites = np.unique(log.site[rows])
+        rows = rows[np.isin(log.site[rows], random.permutation(sites)[:MAX_SITES])]
+    # Many transitions of some agents, and not a few of each: then agents may differ without misleading the tests.
+    agents = random.permutation(len(log.agents))
+    enough = np.searchsorted(np.bincount(log.agent[rows], minlength=len(agents))[agents].cumsum(), wanted) + 1
+    rows = rows[np.isin(log.agent[rows], agents[: max(enough, MAX_ROLES)])]
+    return np.sort(random.choice(rows, min(wanted, len(rows)) // BLOCKS * BLOCKS, replace=False))
+
+
+def _sample(transitions: Transitions, columns: dict[str, Column], seed: int) -> tuple[Sample, Indices]:
+    log, random = transitions.log, np.random.default_rng(seed)
+    rows = _choose(transitions, random)
+    block = np.repeat(random.permutation(BLOCKS), len(rows) // BLOCKS)
+    agent, site = log.agent[rows], log.site[rows]
+    degree = np.diff(transitions.adjacency.indptr)[agent].astype(np.int64)
+    role = agent if len(np.unique(agent)) * ROWS_PER_UNIT <= len(rows) else degree
+    order = np.lexsort((site, role, degree))
+    rows, block, site, role = rows[order], block[order], site[order], role[order]
+    neighbours, present = transitions.neighbours(rows)
+
+    own, others = [], []
+    for name, column in columns.items():
+        values, labelled = column.values[np.concatenate([rows, neighbours])], bool(column.labels)
+        values = values if labelled else tamed(values)
+        own.append(own_cause(name, values[: len(rows)], labelled=labelled))
+        if len(neighbours):
+            others.append(neighbour_cause(NEIGHBOUR + name, values[len(rows) :], present, labelled=labelled))
+    causes, site_cause = [cause for cause in (*own, *others) if len(cause.simple)], None
+    if np.ptp(site):
+        basis = standardised(indicators(site))
+        causes.append(site_cause := Cause(SITE, site.astype(np.float32)[None], basis, basis[:8], basis[:8]))
+    role = np.cumsum(np.diff(role, prepend=role[0]) != 0)
+    return Sample(causes, site_cause, present, role, site, block), rows
