@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from hfmarl.runs.export import export_policy
     from hfmarl.runs.policy import load_policy
     from hfmarl.simulation.api import check, resume, simulate
+    from hfmarl.studies.audit import audit_privacy
+    from hfmarl.studies.plan import plan_privacy
+    from hfmarl.studies.spending import privacy_status
+    from hfmarl.studies.sweep import sweep_privacy
+    from hfmarl.studies.discovery import discover
     from hfmarl.worlds.parallel_env import make_env
 
 __version__ = "0.1.0"
@@ -18,19 +23,29 @@ __all__ = [
     "Driver",
     "HfmarlError",
     "UserError",
+    "audit_privacy",
     "check",
+    "discover",
     "export_policy",
     "load_policy",
     "make_env",
+    "plan_privacy",
+    "privacy_status",
     "resume",
     "simulate",
+    "sweep_privacy",
 ]
 
 # Loaded on first use, so that `import hfmarl` does not pay for torch.
 _HOMES = {
+    "audit_privacy": "hfmarl.studies.audit",
+    "plan_privacy": "hfmarl.studies.plan",
+    "privacy_status": "hfmarl.studies.spending",
+    "sweep_privacy": "hfmarl.studies.sweep",
     "Driver": "hfmarl.deployment.driver",
     "export_policy": "hfmarl.runs.export",
     "check": "hfmarl.simulation.api",
+    "discover": "hfmarl.studies.discovery",
     "load_policy": "hfmarl.runs.policy",
     "make_env": "hfmarl.worlds.parallel_env",
     "resume": "hfmarl.simulation.api",

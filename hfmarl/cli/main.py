@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 import hfmarl
-from hfmarl.cli import deploy, members, output
+from hfmarl.cli import deploy, members, output, privacy
+from hfmarl.cli.discover import discover
 from hfmarl.cli.export import export
 from hfmarl.cli.options import Json, Out, Overrides, Scenario, Seed, command_group
-from hfmarl.runs.wording import privacy_sentence
+from hfmarl.privacy.wording import privacy_sentence
 
 app = command_group()
 
@@ -39,7 +40,7 @@ def simulate(
         from hfmarl.simulation import api
 
         run = api.new_run(settings, out)
-    with output.plain_errors(run):
+    with output.plain_errors(run.path):
         with output.progress_bar() as progress:
             api.start(settings, run, progress)
         output.print_result(run, as_json=as_json)
@@ -47,14 +48,23 @@ def simulate(
 
 @app.command()
 def resume(run: Annotated[Path, typer.Argument(help="A run directory.")], as_json: Json = False) -> None:
-    """Go on with a run that was stopped."""
-    with output.plain_errors():
-        from hfmarl.runs.directory import Run
-
-    with output.plain_errors(Run(run)):
+    """Go on with a run or a study that was stopped."""
+    with output.plain_errors(run):
+        if (run / "study.json").is_file():
+            _resume_study(run, as_json=as_json)
+            return
         with output.progress_bar() as progress:
             finished = hfmarl.resume(run, progress=progress)
         output.print_result(finished, as_json=as_json)
+
+
+def _resume_study(folder: Path, *, as_json: bool) -> None:
+    from hfmarl.studies.sweep import run_sweep
+    from hfmarl.studies.trials import stored_plan
+
+    with output.progress_bar() as progress:
+        result = run_sweep(stored_plan(folder) or {}, folder, progress)
+    privacy.print_sweep(result, as_json=as_json)
 
 
 @app.command()
@@ -103,7 +113,8 @@ def check(
     )
 
 
+app.add_typer(privacy.app, name="privacy")
 app.add_typer(deploy.app, name="deploy")
 app.add_typer(members.policy, name="policy")
-for command in (members.head, members.follower, members.site, members.status, export):
+for command in (members.head, members.follower, members.site, members.status, discover, export):
     app.command()(command)

@@ -4,6 +4,7 @@ import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import typer
@@ -27,13 +28,13 @@ def console(*, stderr: bool = False) -> Console:
 
 
 @contextmanager
-def plain_errors(run: "Run | None" = None) -> Iterator[None]:
+def plain_errors(resumable: Path | None = None) -> Iterator[None]:
     """Turn expected failures into a message and an exit status."""
     try:
         yield
     except KeyboardInterrupt:
-        resumable = run is not None and run.exists
-        hint = f" Go on with: hfmarl resume {shlex.quote(str(run.path))}" if run and resumable else ""
+        begun = resumable is not None and any(resumable.glob("*.json"))
+        hint = f" Go on with: hfmarl resume {shlex.quote(str(resumable))}" if begun else ""
         typer.echo(f"Interrupted.{hint}", err=True)
         raise typer.Exit(INTERRUPTED) from None
     except (HfmarlError, OSError) as error:
@@ -71,7 +72,7 @@ def print_facts(facts: Mapping[str, str]) -> None:
     if not screen.is_terminal:
         # One fact on each line, for grep.
         for label, text in facts.items():
-            screen.print(f"{label:<12}{text}", soft_wrap=True)
+            screen.print(f"{label:<11} {text}", soft_wrap=True)
         return
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
@@ -79,6 +80,17 @@ def print_facts(facts: Mapping[str, str]) -> None:
     for label, text in facts.items():
         grid.add_row(label, text)
     screen.print(grid)
+
+
+def show(result: Mapping[str, Any], facts: Mapping[str, str], *, as_json: bool, path: Path | None = None) -> None:
+    """Print a result or the facts about it, and keep the result at `path`."""
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(result, indent=2) + "\n", encoding="utf-8")
+    if as_json:
+        print_json(result)
+    else:
+        print_facts(facts)
 
 
 def print_result(run: "Run", *, as_json: bool) -> None:

@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from hfmarl.cli.output import console
-from hfmarl.runs.wording import privacy_sentence
+from hfmarl.privacy.wording import privacy_sentence
 
 Status = Mapping[str, Any]
 LOG_SECONDS = 15.0

@@ -82,6 +82,11 @@ class Guarantee:
             return self.epsilon
         return cost * self.epsilon if self.pure else epsilon_of(mu=math.sqrt(cost) * self.mu, delta=self.delta)
 
+    def epsilon_for_group(self, episodes: float, epsilon: float | None = None) -> float:
+        """Of some episodes in one batch, where each alone has `epsilon`: they move its sum that many times as far."""
+        cost = 1.0 if epsilon is None else self.cost_of(epsilon)
+        return self.epsilon_for(cost if self.unit == "device" else cost * episodes ** (1 if self.pure else 2))
+
     @property
     def usual_cost(self) -> float:
         """Of a batch that no rule covers. An episode is in one batch only, so that batch may take everything."""

@@ -40,10 +40,10 @@ class Ledger:
 
     def affords(self, stages: Sequence[Stage], slots: range) -> bool:
         """Whether every site's budget has room for one batch of each of these stages."""
-        return all(
-            self._spent_after(site, [self._cost(stage, site, slots) for stage in stages]) <= WHOLE_BUDGET
-            for site in self.accounts
-        )
+        return all(self.affords_at(site, stages, slots) for site in self.accounts)
+
+    def affords_at(self, site: str, stages: Sequence[Stage], slots: range) -> bool:
+        return self._spent_after(site, [self._cost(stage, site, slots) for stage in stages]) <= WHOLE_BUDGET
 
     def charge(self, slots: range, *, noise: NoiseSource, stage: Stage = "training", releases: int = 1) -> Release:
         """Spend a range of fresh slots on `releases` noised means. A site with no room left is not `allowed`."""

@@ -67,8 +67,8 @@ class Release:
     """With the device unit, how many followers in a row are hidden together."""
 
     def clip(self, norm: float) -> float | None:
-        """The norm to clip each episode to; None with privacy off."""
-        return None if self.multipliers is None else norm
+        """The norm to clip each episode to; None with privacy off, or where `mean` clips a device's whole update."""
+        return None if self.multipliers is None or (self.device_size and self.gradients) else norm
 
     @property
     def clip_order(self) -> int:

@@ -84,7 +84,7 @@ class PrivacySettings(Section):
     mechanism: Mechanism = "gaussian"
     """The noise: "gaussian", "laplace" (δ = 0, and far noisier) or "mixed" (Laplace for factor estimates only)."""
     clip: float = Field(1.0, ge=1e-6, le=1e6)
-    """The largest norm of one episode's gradient, actor and critic together. Laplace noise takes the L1 norm."""
+    """The largest norm of one unit's gradient, actor and critic together. Laplace noise takes the L1 norm."""
     shares: list[Annotated[float, Field(ge=1e-6, le=1e6)]] = []
     """Each follower's part of its site's budget, in proportion. Empty: equal parts."""
     schedule: list[Rule] = Field([], max_length=1000)

@@ -12,7 +12,8 @@ from hfmarl.learning.settings import ModelSettings, TrainSettings
 from hfmarl.privacy.guarantee import GROUNDWORK, WHOLE_BUDGET, Guarantee
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.section import Section
-from hfmarl.worlds.settings import ScenarioSettings, Site, SitesSettings, WirelessSettings, with_scenario_defaults
+from hfmarl.worlds.settings import ScenarioSettings, Site, SitesSettings, with_scenario_defaults
+from hfmarl.worlds.wireless_settings import WirelessSettings
 
 
 class SimulationSettings(Section):

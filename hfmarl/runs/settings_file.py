@@ -15,24 +15,29 @@ from hfmarl.section import Section, validate
 from hfmarl.worlds.settings import SCENARIO_NAMES
 
 MAX_FILE_BYTES = 16 * 2**20
+PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | Sequence[str]
 """Dotted keys with their values, or `key=value` texts as `--set` takes them."""
 
 
-def load_settings(scenario: str | os.PathLike[str], overrides: Overrides = (), seed: int | None = None) -> Settings:
+def load_settings(scenario: PathLike, overrides: Overrides = (), seed: int | None = None) -> Settings:
     name = os.fspath(scenario)
     values = {"scenario": {"name": name}} if name in SCENARIO_NAMES else _read_file(Path(name))
     if not values:
         raise UserError(f"{name} holds no settings. `hfmarl init wireless` prints a file to start from.")
-    if isinstance(overrides, str):
-        overrides = [overrides]
-    pairs = list(overrides.items()) if isinstance(overrides, Mapping) else [parse_override(text) for text in overrides]
+    pairs = override_pairs(overrides)
     try:
         return _build(values, pairs if seed is None else [*pairs, ("seed", seed)])
     except UserError as error:
         if name in SCENARIO_NAMES:
             raise
         raise UserError(f"In {name}{' with its overrides' if pairs else ''}:\n{error}") from None
+
+
+def override_pairs(overrides: Overrides) -> list[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        return list(overrides.items())
+    return [parse_override(text) for text in ([overrides] if isinstance(overrides, str) else overrides)]
 
 
 def changed(settings: Settings, changes: Mapping[str, Any]) -> Settings:

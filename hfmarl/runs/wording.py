@@ -5,17 +5,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-
-def privacy_sentence(privacy: Mapping[str, Any], *, deployed: bool = False) -> str:
-    if privacy["epsilon"] is None:
-        return "Privacy is off: updates carry no noise, and nothing is guaranteed."
-    # In full: a rounded ε could be smaller than the true one.
-    epsilon = repr(privacy["epsilon"]).removesuffix(".0")
-    opening = "Everything" if deployed else "Deployed with these settings, everything"
-    return (
-        f"{opening} that a site's {privacy['followers_per_site']} followers record "
-        f"in any one episode is hidden from all heads and other sites at ε = {epsilon}, δ = {privacy['delta']!r}."
-    )
+from hfmarl.privacy.wording import privacy_sentence
 
 
 def scores(summary: Mapping[str, Any]) -> list[tuple[str, float]]:

@@ -1,5 +1,6 @@
 """What the settings of every scenario have in common."""
 
+import math
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar
 
@@ -42,6 +43,10 @@ class BaseScenarioSettings(Section):
         """Variables, actions and context features of an agent, known without building the world."""
         variables, actions, context = self.own_sizes
         return variables + self.distractors, actions, context
+
+    def reward_ceiling(self, factors: dict[str, float]) -> float:
+        """A mean reward that no policy can pass at a site, where one below the reward's own bound is known."""
+        return math.inf
 
     @property
     def episode_seconds(self) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +28,7 @@ class Wireless:
     def __init__(self, settings: WirelessSettings) -> None:
         grid = settings.grid
         self.deadline = settings.deadline
-        self.success = torch.tensor(settings.success or np.random.default_rng(0).random(grid**2).round(2).tolist())
+        self.success = torch.tensor(settings.success_rates)
         reachable = _cells_at(ACCESS_POINT_OFFSETS, grid + 1, grid)
         exists = reachable >= 0
         self.access_point = torch.cat([torch.full_like(reachable[:, :1], -1), reachable], 1)

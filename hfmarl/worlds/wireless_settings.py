@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from hfmarl.worlds.base_settings import BaseScenarioSettings, EpisodeLength, Name, StepSeconds
@@ -35,6 +36,15 @@ class WirelessSettings(BaseScenarioSettings):
     @property
     def agent_count(self) -> int:
         return (self.grid + 1) ** 2
+
+    @property
+    def success_rates(self) -> list[float]:
+        return self.success or np.random.default_rng(0).random(self.grid**2).round(2).tolist()
+
+    def reward_ceiling(self, factors: dict[str, float]) -> float:
+        """Either every access point is busy at every step, or every packet is delivered."""
+        packets = self.deadline / 2 + factors["arrival"] * (self.episode_length - 1)
+        return min(sum(self.success_rates) / self.agent_count, packets / self.episode_length)
 
     @property
     def own_sizes(self) -> tuple[int, int, int]:

@@ -1,0 +1,54 @@
+"""A guarantee in plain words. `privacy` is the object of that name in a run's summary."""
+
+import math
+from collections.abc import Mapping
+from decimal import ROUND_CEILING, Context
+from typing import Any
+
+Privacy = Mapping[str, Any]
+
+
+def in_full(number: float) -> str:
+    """A rounded ε could be smaller than the true one."""
+    return repr(float(number)).removesuffix(".0")
+
+
+def rounded_up(number: float, digits: int = 4) -> float:
+    return float(Context(digits, ROUND_CEILING).create_decimal(repr(number))) if math.isfinite(number) else number
+
+
+def privacy_sentence(privacy: Privacy, *, deployed: bool = False) -> str:
+    if privacy["epsilon"] is None:
+        return "Privacy is off: updates carry no noise, and nothing is guaranteed."
+    opening = "Everything" if deployed else "Deployed with these settings, everything"
+    when = "in any one episode" if privacy["unit"] == "episode" else "on their one device, over the whole run,"
+    return (
+        f"{opening} that a site's {privacy['followers_per_site']} followers record {when} is hidden from all heads "
+        f"and other sites at ε = {in_full(privacy['epsilon'])}, δ = {in_full(privacy['delta'])}."
+    )
+
+
+def not_covered(privacy: Privacy) -> list[str]:
+    anyone_there = "anything, from someone who watches the site or controls one of its followers"
+    clear = "a simulation's rewards, which are computed in the clear"
+    if privacy["unit"] == "device":
+        return [anyone_there, "that the device takes part, and its public settings", clear]
+    lasting = "a site's lasting traits, such as its domain factors"
+    return [lasting, "what spans several episodes, beyond the larger ε for them", anyone_there, clear]
+
+
+def rule_sentences(privacy: Privacy) -> list[str]:
+    return [f"ε = {in_full(rule['epsilon'])} for each batch{_conditions(rule)}" for rule in privacy.get("schedule", ())]
+
+
+def _conditions(rule: Mapping[str, Any]) -> str:
+    phrases = {
+        "stage": " of {0}",
+        "rounds": " in rounds {0[0]:,} to {0[1]:,}",
+        "sites": " at {0}",
+        "slots": " that touches slots {0[0]:,} to {0[1]:,}",
+        "every": " of every {0:,}",
+        "label": " ({0})",
+    }
+    values = {**rule, "sites": ", ".join(rule.get("sites", ()))}
+    return "".join(phrase.format(values[key]) for key, phrase in phrases.items() if key in rule)

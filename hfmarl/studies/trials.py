@@ -1,0 +1,142 @@
+"""Many simulated runs at once, each in a process of its own. Results are kept, so a study can stop and go on."""
+
+import hashlib
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import Any
+
+import loky
+import psutil
+from scipy.special import stdtrit
+
+from hfmarl.errors import DivergedError, UserError
+from hfmarl.runs import storage
+from hfmarl.runs.settings import Settings
+from hfmarl.runs.settings_file import changed
+from hfmarl.section import validate
+from hfmarl.simulation.job import Progress
+from hfmarl.simulation.memory import available_bytes, needed_bytes, require_memory
+from hfmarl.simulation.plant import thread_count
+
+Measure = Callable[[Settings], Any]
+"""A module's own function, whose result JSON can hold."""
+
+PLAN, RESULTS = "study.json", "trials"
+
+
+def interval(values: Sequence[float]) -> dict[str, float | None]:
+    """The mean over seeds, with Student's 95% interval where there are several."""
+    mean, count = fmean(values), len(values)
+    if count < 2:
+        return {"reward": mean, "low": None, "high": None}
+    margin = float(stdtrit(count - 1, 0.975)) * stdev(values) / count**0.5
+    return {"reward": mean, "low": mean - margin, "high": mean + margin}
+
+
+class Trials:
+    """Any thread may ask for runs. One that diverges has the result None."""
+
+    def __init__(self, folder: Path, pool: Any, progress: Progress | None) -> None:
+        self._folder, self._pool, self._progress = folder / RESULTS, pool, progress or (lambda *_: None)
+        self._asked, self._done, self._counting = 0, 0, threading.Lock()
+
+    def measure(self, measure: Measure, runs: Sequence[Settings]) -> list[Any]:
+        texts = [changed(run, {"simulation.threads": 1}).model_dump_json() for run in runs]
+        names = [hashlib.sha256(f"{measure.__name__} {text}".encode()).hexdigest()[:24] for text in texts]
+        paths = [self._folder / f"{name}.json" for name in names]
+        missing = {path: text for path, text in zip(paths, texts, strict=True) if _stored(path) is None}
+        try:
+            running = [self._pool.submit(_run, measure, text, path) for path, text in missing.items()]
+            self._count(asked=len(running))
+            for run in running:
+                run.result()
+                self._count(done=1)
+        except loky.BrokenProcessPool:
+            raise UserError("A run's process was killed, perhaps for memory. `hfmarl resume` goes on.") from None
+        return [storage.read_json(path)["result"] for path in paths]
+
+    @contextmanager
+    def threads(self, count: int) -> Iterator[ThreadPoolExecutor]:
+        """For searches that each wait on runs of their own. If one fails, the runs of the others are stopped."""
+        with ThreadPoolExecutor(count) as threads:
+            try:
+                yield threads
+            except BaseException:
+                self._pool.shutdown(kill_workers=True)
+                raise
+
+    def _count(self, *, asked: int = 0, done: int = 0) -> None:
+        with self._counting:
+            self._asked, self._done = self._asked + asked, self._done + done
+            if done:
+                self._progress("Runs so far", self._done, self._asked)
+
+
+def _stored(path: Path) -> dict[str, Any] | None:
+    """A damaged result is only measured again."""
+    try:
+        stored = storage.read_json(path)
+    except storage.DamagedFileError:
+        return None
+    return stored if "result" in stored else None
+
+
+def _run(measure: Measure, settings: str, path: Path) -> None:
+    try:
+        result = measure(Settings.model_validate_json(settings))
+    except DivergedError:
+        result = None
+    storage.write_json(path, {"result": result, "settings": json.loads(settings)})
+
+
+def _serve(parent: int) -> None:
+    """A worker leaves Ctrl-C to its parent, and does not outlive it."""
+
+    def watch(process: psutil.Process) -> None:
+        while process.is_running() and os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, args=(psutil.Process(parent),), daemon=True).start()
+
+
+def stored_plan(folder: Path) -> dict[str, Any] | None:
+    """With its settings as this release would write them."""
+    if not (folder / PLAN).is_file():
+        return None
+    plan = storage.read_json(folder / PLAN)
+    del plan["format"]
+    return plan | {"settings": validate(Settings, plan.get("settings", {})).model_dump()}
+
+
+@contextmanager
+def open_trials(folder: Path, plan: dict[str, Any], largest: Settings, progress: Progress | None) -> Iterator[Trials]:
+    """Take a new folder for a study, or one that has the same `study` and `settings` in its plan.
+
+    The `largest` run decides how many fit in memory at once.
+    """
+    require_memory(single := changed(largest, {"simulation.threads": 1}))
+    if (stored := stored_plan(folder)) is None:
+        leftovers = {storage.LOCK, PLAN + storage.PARTIAL_SUFFIX}
+        if folder.exists() and (not folder.is_dir() or {entry.name for entry in folder.iterdir()} - leftovers):
+            raise UserError(f"{folder} is not an empty folder. Choose a new one for --out.")
+    elif any(stored.get(key) != plan[key] for key in ("study", "settings")):
+        raise UserError(f"{folder} holds another study. Choose a new --out, or go on with that one: `hfmarl resume`.")
+    fitting = max(1, int(available_bytes() // needed_bytes(single)))
+    with storage.exclusively(folder):
+        storage.write_json(folder / PLAN, plan)
+        processes = min(thread_count(largest.simulation.threads), fitting)
+        pool = loky.ProcessPoolExecutor(processes, initializer=_serve, initargs=(os.getpid(),))
+        try:
+            yield Trials(folder, pool, progress)
+        finally:
+            pool.shutdown(kill_workers=True)

@@ -1,0 +1,110 @@
+"""Finds the batch, step size and clip norm that suit an ε, at a fixed number of episodes per site."""
+
+import math
+from dataclasses import dataclass
+
+from hfmarl.errors import UserError
+from hfmarl.privacy.settings import EPSILON_RANGE
+from hfmarl.runs.settings import Settings
+from hfmarl.runs.settings_file import changed
+from hfmarl.simulation.trial import target_reward
+from hfmarl.studies.trials import Trials
+
+KNOBS = ("train.episodes", "train.actor_step", "privacy.clip")
+MAX_DOUBLINGS = 3
+SMALLEST_BATCH = 32
+# Sampling noise is spread over about this many weights or more, and privacy noise is in each of them.
+FEWEST_WEIGHTS = 100
+GLANCE_DIVISOR = 4
+
+
+@dataclass(frozen=True)
+class Tuner:
+    trials: Trials
+    base: Settings
+    episodes: int
+    """For each site, discovery included."""
+    seed: int
+    """No result is reported for it."""
+
+    def tuned(self, epsilon: float | str) -> Settings:
+        """Each knob in turn is doubled, or else halved, for as long as the reward rises."""
+        best = within_budget(at_epsilon(self.base, epsilon), self.episodes)
+        if epsilon == "off":
+            return best
+        best_reward = self._reward(best)
+        for knob in KNOBS:
+            start = best
+            for factor in (2, 0.5):
+                for _ in range(MAX_DOUBLINGS):
+                    candidate = self._turned(best, knob, factor)
+                    if candidate is None or (reward := self._reward(candidate)) <= best_reward:
+                        break
+                    best, best_reward = candidate, reward
+                if best is not start:
+                    break
+        return best
+
+    def _turned(self, settings: Settings, knob: str, factor: float) -> Settings | None:
+        section, key = knob.split(".")
+        value = getattr(getattr(settings, section), key)
+        try:
+            return within_budget(changed(settings, {knob: type(value)(value * factor)}), self.episodes)
+        except UserError:
+            return None
+
+    def _reward(self, settings: Settings) -> float:
+        (reward,) = self.trials.measure(target_reward, [changed(stand_in(settings), {"seed": self.seed})])
+        return -math.inf if reward is None else reward
+
+
+def at_epsilon(settings: Settings, epsilon: float | str) -> Settings:
+    """Rules of the schedule stay, where they are the tighter."""
+    rules = (
+        []
+        if isinstance(epsilon, str)
+        else [rule.model_dump() | {"epsilon": min(rule.epsilon, epsilon)} for rule in settings.privacy.schedule]
+    )
+    return changed(settings, {"privacy.epsilon": epsilon, "privacy.schedule": rules})
+
+
+def within_budget(settings: Settings, episodes: int) -> Settings:
+    """As many rounds as fit in `episodes` for each site."""
+    per_round = settings.train.episodes * settings.federation.interval
+    if episodes < settings.first_training_slot + per_round:
+        raise UserError(
+            f"{episodes:,} episodes per site leave no room for training: discovery takes "
+            f"{settings.first_training_slot:,}, and a round {per_round:,}."
+        )
+    return changed(settings, {"train.rounds": (episodes - settings.first_training_slot) // per_round})
+
+
+def stand_in(settings: Settings) -> Settings:
+    """A cheap run that learns alike: a k-th of the episodes and a k-th of the noise on their sum.
+
+    Its means are as noisy as the real run's while privacy noise, and not sampling, is the larger part.
+    """
+    guarantee, batch = settings.guarantee, settings.train.episodes
+    assert guarantee is not None
+    by_episode = guarantee.unit == "episode"
+    noise = guarantee.noise_multiplier(releases=settings.train.passes) / (batch if by_episode else 1)
+    small = min(batch, max(SMALLEST_BATCH, math.ceil(1 / (FEWEST_WEIGHTS * noise**2))))
+    while guarantee.epsilon_for_group(batch / small) > EPSILON_RANGE[1]:
+        small = min(batch, 2 * small)
+    share, epsilon = small / batch, guarantee.epsilon_for_group(batch / small)
+    rules = [
+        rule.model_dump() | {"epsilon": min(guarantee.epsilon_for_group(batch / small, rule.epsilon), epsilon)}
+        for rule in settings.privacy.schedule
+    ]
+    return changed(
+        settings,
+        {
+            "privacy.epsilon": epsilon,
+            "privacy.schedule": rules,
+            "train.episodes": small,
+            "discovery.episodes": max(8, round(settings.discovery.episodes * share)),
+            "discovery.factor_episodes": math.ceil(settings.discovery.factor_episodes * share),
+            "adapt.episodes": math.ceil(settings.adapt.episodes * share),
+            "simulation.evaluation_steps": -(-settings.simulation.evaluation_steps // GLANCE_DIVISOR),
+        },
+    )
