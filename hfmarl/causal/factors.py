@@ -69,6 +69,10 @@ class Estimate:
         return cls(torch.tensor(parts[0]), torch.tensor(parts[1]))
 
     @classmethod
+    def exact(cls, values: Tensor) -> "Estimate":
+        return cls(values, torch.zeros_like(values))
+
+    @classmethod
     def of_site(cls, levels: Tensor, variances: Tensor) -> "Estimate":
         """Pool the followers' own estimates [follower, factor]."""
         return cls(levels.mean(0).clamp(-1, 1), variances.sum(0) / len(levels) ** 2)

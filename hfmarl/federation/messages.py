@@ -68,7 +68,7 @@ class PeerMessage:
         require_schema(self.schema, schema)
         if self.masks != schema.masks:
             raise RefusedMessageError("A neighbouring head's masks differ from the frozen ones.")
-        roles, factors = len(schema.roles), (len(schema.factors),)
+        roles, factors = len(schema.roles), (schema.conditions,)
         shapes = {segment.name: (roles if segment.scope == "role" else 1, segment.size) for segment in schema.segments}
         parts: list[tuple[Tensor | None, tuple[int, ...]]] = [
             (self.segments.get(name), shape) for name, shape in shapes.items()

@@ -50,10 +50,14 @@ class Schema(BaseModel):
     scopes: SegmentScopes
     action_bounds: tuple[Variable, ...] = Field((), exclude_if=lambda bounds: not bounds)
     """Of continuous actions. Left out when empty, so that stored schemas keep their digests."""
+    acr: bool = Field(True, exclude_if=lambda acr: acr)
+    """False keeps every variable, for actors and critics alike."""
+    given_inputs: int | None = Field(None, exclude_if=lambda count: count is None)
+    """In a study, how many inputs of its own choosing stand in the factors' place."""
 
     @classmethod
     def build(cls, layout: Layout, discovery: Discovery, model: ModelSettings, scopes: SegmentScopes) -> "Schema":
-        factor_model = FactorModel.fit(discovery, factor_acr(discovery.masks, policy_acr(discovery.masks)))
+        factor_model = FactorModel.fit(discovery, factor_acr(discovery.masks, _kept(discovery.masks, acr=model.acr)))
         return cls(**_configured(layout, model, scopes), masks=discovery.masks, factor_model=factor_model)
 
     def require_fit(self, layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> None:
@@ -65,9 +69,11 @@ class Schema(BaseModel):
         parents = {*causes, *(NEIGHBOUR + name for name in causes), SITE}
         if list(self.masks) != [*causes[:-1], REWARD] or not all(parents >= set(row) for row in self.masks.values()):
             raise RefusedMessageError("The schema's masks name variables that this scenario lacks.")
+        if self.given_inputs is not None:
+            raise RefusedMessageError("The schema is a study's: its policy does not take factors.")
         factors, count = self.factor_model, len(self.factor_model.names)
         if (
-            factors.names != factor_acr(self.masks, policy_acr(self.masks))
+            factors.names != factor_acr(self.masks, _kept(self.masks, acr=self.acr))
             or [len(row) for row in factors.weights] != [Columns.of(layout).total] * count
             or (len(factors.offsets), len(factors.residual_variances)) != (count, count)
         ):
@@ -88,7 +94,7 @@ class Schema(BaseModel):
     @cached_property
     def kept(self) -> tuple[Variable, ...]:
         """The policy ACR: the only variables that a follower sends its neighbours once training starts."""
-        names = policy_acr(self.masks)
+        names = _kept(self.masks, acr=self.acr)
         return tuple(variable for variable in self.variables if variable.name in names)
 
     @cached_property
@@ -96,9 +102,16 @@ class Schema(BaseModel):
         by_name = {variable.name: variable for variable in (*self.variables, self.reward)}
         return tuple(by_name[name] for name in self.factor_model.names)
 
+    @property
+    def conditions(self) -> int:
+        """How many inputs tell a network which site it is at."""
+        return len(self.factors) if self.given_inputs is None else self.given_inputs
+
     @cached_property
     def critic_inputs(self) -> list[int]:
         """The value ACR, as positions in a κ-hop view of the kept variables."""
+        if not self.acr:
+            return list(range(self.slots[-1] * len(self.kept)))
         return [
             slot * len(self.kept) + index
             for hops, names in enumerate(value_acr(self.masks, self.kappa))
@@ -116,7 +129,7 @@ class Schema(BaseModel):
         return self._architecture(len(self.critic_inputs), 1)
 
     def _architecture(self, inputs: int, outputs: int) -> Architecture:
-        return Architecture(inputs, self.context + len(self.factors) + 1, self.hidden, outputs)
+        return Architecture(inputs, self.context + self.conditions + 1, self.hidden, outputs)
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
@@ -133,6 +146,10 @@ class Schema(BaseModel):
         return torch.cat([self.actor.initial_weights(generator), self.critic.initial_weights(generator)])
 
 
+def _kept(masks: Masks, *, acr: bool) -> tuple[str, ...]:
+    return policy_acr(masks) if acr else tuple(name for name in masks if name != REWARD)
+
+
 def _configured(layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> dict[str, Any]:
     """The part of a schema that follows from settings, and owes nothing to discovery."""
     return {
@@ -145,4 +162,5 @@ def _configured(layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> 
         "slots": (1, *(table.shape[1] for table in hop_tables(layout.neighbours, model.kappa))),
         "hidden": tuple(model.hidden),
         "scopes": scopes,
+        "acr": model.acr,
     }

@@ -14,6 +14,8 @@ class ModelSettings(Section):
     """Widths of the deep network's hidden layers."""
     kappa: int = Field(1, ge=1, le=4)
     """κ: how many hops a critic sees, and how far values are shared. An actor sees one hop."""
+    acr: bool = True
+    """Whether networks read only the variables with a path to reward. False is GSAC's ACR-free variant."""
 
 
 class TrainSettings(Section):

@@ -29,6 +29,11 @@ class Groundwork:
     """Each source site's, as its own head pooled them."""
     bytes_sent: dict[str, int]
 
+    def conditioned_on(self, inputs: Tensor) -> "Groundwork":
+        """For a study: the same masks, with inputs [source site, input] in place of the estimated factors."""
+        schema = Schema.model_validate({**self.schema.model_dump(), "given_inputs": inputs.shape[1]})
+        return Groundwork(schema, dict(zip(self.factors, map(Estimate.exact, inputs), strict=True)), self.bytes_sent)
+
     def to_json(self) -> dict[str, Any]:
         factors = {site: found.to_lists() for site, found in self.factors.items()}
         return {"schema": self.schema.model_dump(mode="json"), "factors": factors, "bytes": self.bytes_sent}

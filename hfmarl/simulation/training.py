@@ -67,6 +67,13 @@ class Training:
         for _ in range(nx.diameter(self._graph, usebounds=True)):
             self._exchange()
 
+    def start_from(self, trained: Head) -> None:
+        """Before the first round: go on from a finished model of the same schema."""
+        for head in self.heads:
+            for name, rows in head.segments.items():
+                rows.copy_(trained.segments[name])
+        self.followers.weights.copy_(trained.weights_by_role()[self._plant.roles])
+
     @property
     def rounds_done(self) -> int:
         return int(self.counters["rounds"])

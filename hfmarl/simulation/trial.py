@@ -1,7 +1,10 @@
 """A run that leaves only its figures, for studies that need many."""
 
+from hfmarl.causal.factors import Estimate
+from hfmarl.federation.schema import Schema
 from hfmarl.runs.settings import Settings
-from hfmarl.simulation.groundwork import lay_groundwork
+from hfmarl.runs.settings_file import changed
+from hfmarl.simulation.groundwork import Groundwork, lay_groundwork
 from hfmarl.simulation.plant import SimulatedPlant, Workers, workers
 from hfmarl.simulation.target import TargetSite
 from hfmarl.simulation.training import Training
@@ -12,6 +15,17 @@ from hfmarl.worlds.registry import build_scenario
 def source_plant(settings: Settings, scenario: Scenario, pool: Workers) -> SimulatedPlant:
     hops = settings.model.kappa
     return SimulatedPlant(scenario, settings.sources, pool, hops=hops, seed=settings.seed, purpose="sources")
+
+
+def training_at_target(
+    settings: Settings, scenario: Scenario, pool: Workers, schema: Schema, factors: Estimate
+) -> Training:
+    """The target site as a federation of its own, on episodes that no score uses."""
+    site = {"name": settings.target.name, **settings.target.factors}
+    alone = changed(settings, {"sites.sources": [site], "sites.target": {**site, "name": f"{site['name']}_unused"}})
+    hops = settings.model.kappa
+    plant = SimulatedPlant(scenario, alone.sources, pool, hops=hops, seed=settings.seed, purpose="target training")
+    return Training(alone, scenario.layout, plant, Groundwork(schema, {settings.target.name: factors}, {}))
 
 
 def target_reward(settings: Settings) -> float:
