@@ -158,7 +158,7 @@ class Followers:
         rewards = record.rewards / (schema.reward.high - schema.reward.low)
         if train.own_reward < 1:
             rewards = blend_rewards(gather(rewards), gather(torch.ones(len(rewards))), train.own_reward)
-        targets = td_targets(rewards, values, train.discount)
+        targets = td_targets(rewards, values, train.discount, train.trace)
         advantages = gather(targets - values[:, :-1]).sum(1)
         entropy = train.entropy * entropy_share(progress)
         objective = Objective(record.actions, advantages, targets, entropy, train.exploration)

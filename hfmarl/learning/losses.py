@@ -22,12 +22,16 @@ def blend_rewards(rewards: Tensor, occupied: Tensor, own_share: float) -> Tensor
     return own_share * rewards[:, 0] + (1 - own_share) * collective
 
 
-def td_targets(rewards: Tensor, values: Tensor, discount: float) -> Tensor:
-    """r(t) + γ · V(s(t + 1)). Episodes end by truncation, so the last step bootstraps too.
+def td_targets(rewards: Tensor, values: Tensor, discount: float, trace: float = 0.0) -> Tensor:
+    """G(t) = r(t) + γ · ((1 − trace) · V(s(t + 1)) + trace · G(t + 1)).
 
+    Episodes end by truncation, so the last step bootstraps too.
     rewards: [follower, step, episode]. values: [follower, step + 1, episode].
     """
-    return torch.add(rewards, values[:, 1:], alpha=discount)
+    targets = torch.add(rewards, values[:, 1:], alpha=discount)
+    for step in reversed(range(targets.shape[1] - 1) if trace else ()):
+        targets[:, step].add_(targets[:, step + 1] - values[:, step + 1], alpha=discount * trace)
+    return targets
 
 
 @dataclass(frozen=True)

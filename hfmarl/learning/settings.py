@@ -35,6 +35,8 @@ class TrainSettings(Section):
     """The critic's step size at the start, likewise."""
     discount: float = Field(0.7, ge=0, le=1)
     """γ in training. Short horizons give gradients that stand out from noise."""
+    trace: float = Field(0.0, ge=0, le=1)
+    """How far a return follows the episode's own rewards before it trusts the critic: 0 is one step, 1 all of them."""
     entropy: float = Field(0.1, ge=0, le=1000)
     """The entropy bonus at the start. It reaches zero at 70% of training."""
     exploration: float = Field(0.2, ge=0.001, le=10)
