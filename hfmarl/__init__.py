@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from hfmarl.runs.policy import load_policy
     from hfmarl.simulation.api import check, resume, simulate
     from hfmarl.studies.audit import audit_privacy
+    from hfmarl.studies.discovery import discover
+    from hfmarl.studies.example_log import write_example_log
     from hfmarl.studies.plan import plan_privacy
     from hfmarl.studies.spending import privacy_status
     from hfmarl.studies.sweep import sweep_privacy
-    from hfmarl.studies.discovery import discover
     from hfmarl.worlds.parallel_env import make_env
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DivergedError",
     "Driver",
@@ -34,6 +35,7 @@ __all__ = [
     "resume",
     "simulate",
     "sweep_privacy",
+    "write_example_log",
 ]
 
 # Loaded on first use, so that `import hfmarl` does not pay for torch.
@@ -50,6 +52,7 @@ _HOMES = {
     "make_env": "hfmarl.worlds.parallel_env",
     "resume": "hfmarl.simulation.api",
     "simulate": "hfmarl.simulation.api",
+    "write_example_log": "hfmarl.studies.example_log",
 }
 
 

@@ -26,12 +26,14 @@ from hfmarl.worlds.rollout import Actor, Record, random_actor
 ResultT = TypeVar("ResultT")
 # Enough steps and episodes for a leak between them to show, and no more.
 STEPS, EPISODES = 4, 8
+# The last batch is full, so that each of its episodes repeats what the critic knows. The others have gaps.
+BATCH = 64
 FOLLOWERS_AT_ONCE = 512
 EXTREME = 1e3
-# So that each pass over a batch meets the same gradient.
-SMALL_STEP = 1e-3
+# So that each pass over a batch meets the same gradient, and a batch without rewards has next to none.
+SMALL_STEP = 1e-5
 AUDIT_SETTINGS = {
-    "train.episodes": EPISODES,
+    "train.episodes": BATCH,
     "train.actor_step": SMALL_STEP,
     "train.critic_step": SMALL_STEP,
     "train.discount": 0.0,
@@ -85,19 +87,26 @@ class Game:
         self._engine, self._batches = _Remembering(load_engine(engine)), 0
         self._weights = self._schema.initial_weights(stream(settings.seed, "weights"))
 
-        def held_still(values: Tensor, steps: int) -> Tensor:
+        def held_still(values: Tensor, steps: int, episodes: int) -> Tensor:
             """One moment throughout, so that the gradients of all steps and episodes line up."""
             moment = values[:agents, ..., -1:, :]
-            return moment.repeat(self._copies, *[1] * (values.dim() - 3), steps, EPISODES)
+            return moment.repeat(self._copies, *[1] * (values.dim() - 3), steps, episodes)
 
-        states, actions = held_still(played.states, STEPS + 1), held_still(played.actions, STEPS)
-        nothing = torch.zeros(len(states), STEPS, EPISODES)
-        extreme = torch.where(self.coins, EXTREME, -EXTREME) * (self._schema.reward.high - self._schema.reward.low)
-        rewards, secret = nothing.clone(), slice(1 if settings.privacy.unit == "episode" else None)
-        rewards[..., secret] = extreme.repeat_interleave(agents)[:, None, None]
-        self._secret, self._quiet = Record(states, actions, rewards), Record(states, actions, nothing)
+        def unrewarded(episodes: int, gain: float = 1.0) -> Record:
+            states = held_still(played.states, STEPS + 1, episodes) * gain
+            return Record(
+                states, held_still(played.actions, STEPS, episodes), torch.zeros(len(states), STEPS, episodes)
+            )
+
         # Huge states magnify whatever the critic has learnt.
-        self._loud = Record(states * EXTREME**2, actions, nothing)
+        self._secret, self._quiet, self._loud = (
+            unrewarded(EPISODES),
+            unrewarded(EPISODES),
+            unrewarded(BATCH, EXTREME**2),
+        )
+        extreme = torch.where(self.coins, EXTREME, -EXTREME) * (self._schema.reward.high - self._schema.reward.low)
+        secret = slice(1 if settings.privacy.unit == "episode" else None)
+        self._secret.rewards[..., secret] = extreme.repeat_interleave(agents)[:, None, None]
         self._direction = self._telling_direction()
 
     def scores(self, *, follow_up: bool) -> dict[str, Tensor]:
@@ -142,7 +151,7 @@ class Game:
         sent = [segment for segment in schema.segments if segment.scope != "personal"]
         weights = {segment.name: self._weights[segment.place].expand(len(everyone), -1) for segment in sent}
         followers.receive(Parcel(schema.digest, everyone, torch.zeros_like(everyone), weights))
-        slots, self._batches = range(number * EPISODES, (number + 1) * EPISODES), self._batches + 1
+        slots, self._batches = range(number * BATCH, (number + 1) * BATCH), self._batches + 1
         if self._on_device:
             acting = followers.models()
             pieces = [followers.experience(acting, plant.record, 0.0)[0]]
