@@ -1,12 +1,14 @@
 """Finds the masks of a log: draws a sample of its transitions, and searches for each effect's parents."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from hfmarl.causal.logged.causes import Cause, indicators, neighbour_cause, own_cause, standardised, tamed
+from hfmarl.causal.logged.causes import Cause, indicators, mean_square, neighbour_cause, own_cause, standardised, tamed
+from hfmarl.causal.logged.regression import Fit, Needs
 from hfmarl.causal.logged.sample import BLOCKS, ROWS_PER_UNIT, Sample
 from hfmarl.causal.logged.screening import Screen
 from hfmarl.causal.logged.search import Search
@@ -18,8 +20,9 @@ from hfmarl.runs.transitions import Transitions
 # The chance of any false edge in the whole result, shared equally among the tests.
 FALSE_EDGE_CHANCE = 0.05
 # Time grows with transitions × effects, so a wider log gets a smaller sample.
-SAMPLE_CELLS = 500_000
-SAMPLE_RANGE = (20_000, 100_000)
+SAMPLE_CELLS = 280_000
+SAMPLE_RANGE = (20_000, 50_000)
+THREADS = 2
 MAX_LINKS = 1_000_000
 MAX_SITES = 100
 MAX_ROLES = 250
@@ -27,6 +30,7 @@ LABELS_SEARCHED = 7
 FEW_TRANSITIONS = 5000
 # The logging policy leaves less than this share of the action's variance to chance.
 NO_EXPLORATION = 0.02
+POLICY_INPUTS = 6
 
 Progress = Callable[[str, int, int], None]
 
@@ -56,25 +60,29 @@ def find_masks(transitions: Transitions, seed: int, progress: Progress) -> Findi
     effects = {**log.states, REWARD: log.reward}
     names = [cause.name for cause in sample.causes]
     level = FALSE_EDGE_CHANCE / (len(effects) * max(len(names), 1) * 2)
+    screen = Screen(sample) if sample.causes else None
+
+    def parents_of(name: str) -> tuple[str, ...]:
+        now = effects[name].values[rows]
+        then = now if name == REWARD else effects[name].values[log.following[rows]]
+        if name != REWARD and np.ptp(then) and (now == then).all():
+            return (name,)
+        if screen is None:
+            return ()
+        found = {
+            cause.name
+            for effect, past in _as_numbers(then, now, effects[name])
+            for cause in Search(sample, screen, effect, None if name == REWARD else past, level).parents()
+        }
+        return tuple(cause for cause in names if cause in found)
+
     masks: Masks = {}
-    # The matrices are small, and threads would mostly wait for each other.
-    with threadpool_limits(1):
-        screen = Screen(sample) if sample.causes else None
-        for done, (name, column) in enumerate(effects.items()):
-            progress(f"Causes of {name}", done, len(effects))
-            now = column.values[rows]
-            then = now if name == REWARD else column.values[log.following[rows]]
-            if np.ptp(then) == 0:
-                found = set()
-            elif name != REWARD and (now == then).all():
-                found = {name}
-            else:
-                found = set()
-                for effect, past in _as_numbers(then, now, column) if screen else ():
-                    assert screen
-                    search = Search(sample, screen, effect, None if name == REWARD else past, level)
-                    found |= {cause.name for cause in search.parents()}
-            masks[name] = tuple(sorted(found, key=[*names, *fixed, name].index))
+    # The matrices are small, so it is effects that run side by side, each on one thread.
+    with threadpool_limits(1), ThreadPoolExecutor(THREADS, initializer=threadpool_limits, initargs=(1,)) as pool:
+        progress("Finding causes", 0, len(effects))
+        for name, parents in zip(effects, pool.map(parents_of, effects), strict=True):
+            masks[name] = parents
+            progress("Finding causes", len(masks), len(effects))
         if _action_is_determined(sample):
             notes.append(
                 "The logged actions all but follow from the states, so an action's effects cannot be told from "
@@ -101,12 +109,13 @@ def _fixed_for_each(agent: Indices, column: Column) -> bool:
 
 
 def _action_is_determined(sample: Sample) -> bool:
-    from hfmarl.causal.logged.causes import mean_square
-    from hfmarl.causal.logged.regression import Fit
-
     action = next((cause for cause in sample.causes if cause.name == ACTION), None)
-    states = [cause for cause in sample.causes if not cause.name.endswith(ACTION)]
-    return bool(action and mean_square(Fit(sample, action.simple[0], states[:12]).residual) < NO_EXPLORATION)
+    if action is None:
+        return False
+    states = [cause for cause in sample.causes if cause.name.removeprefix(NEIGHBOUR) != ACTION]
+    effect = action.simple[0]
+    closest = sorted(states, key=lambda cause: -np.abs(cause.basis @ effect).max())[:POLICY_INPUTS]
+    return bool(mean_square(Fit(sample, effect, closest, Needs(own_slopes=False)).residual) < NO_EXPLORATION)
 
 
 def _choose(transitions: Transitions, random: np.random.Generator) -> Indices:

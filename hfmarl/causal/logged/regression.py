@@ -10,14 +10,19 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 
 from hfmarl.causal.logged.causes import Cause, Rows, binned, mean_square, standardised, sum_by_owner, waves
 from hfmarl.causal.logged.sample import ROWS_PER_UNIT, Sample
+from hfmarl.causal.logged.scores import role_scores
 
 # Variances below these, of standardised rows, are float32's rounding.
 COLLINEAR = 1e-5
 EXACT = 1e-10
 ROWS_PER_SLOPE = 5
 PRODUCTS = 24
+OWN_SLOPES = 36
+SLOPES_AT_ONCE = 9
+DIFFERING_Z = 3.5
 # A tree fitted to pure noise takes away about this many rows' worth of squared error.
 CHANCE_GAIN = 150
+TREES_HELP = 0.02
 
 
 def inverse_gram(gram: Rows, count: int) -> Rows:
@@ -63,38 +68,62 @@ class Projection:
         return replace(self, shared=(*self.shared, (new, inverse_gram(new @ new.T, new.shape[1]))))
 
 
-class Fit:
-    """One effect, given some causes. The trees cost the most, so they are grown only when asked for."""
+@dataclass(frozen=True)
+class Needs:
+    """The costly parts of a fit. What did not help with all of an effect's causes is left out with fewer."""
 
-    def __init__(self, sample: Sample, effect: Rows, given: Sequence[Cause], *, by_role: bool = True) -> None:
-        self.sample, self.given, self._effect = sample, given, effect
+    trees: bool = True
+    own_slopes: bool = True
+
+
+class Fit:
+    """One effect, given some causes. Trees are grown only when their residual is asked for."""
+
+    def __init__(
+        self, sample: Sample, effect: Rows, given: Sequence[Cause], needs: Needs, *, by_role: bool = True
+    ) -> None:
+        self.sample, self.given, self.needs, self._effect = sample, given, needs, effect
         self._group = sample.role if by_role else sample.degree
         self.simple = self._stack([sample.degree_rows, *(cause.simple for cause in given)])
-        units = sample.units(self._group)
-        if sample.site_cause in given and len(split := sample.units(self._group, sample.site)) * ROWS_PER_UNIT <= len(
-            sample
-        ):
-            units = split
-        linear = [cause.linear for cause in given if cause is not sample.site_cause]
-        self.projection = Projection.within(units, self._stack(linear))
-        if given:
-            self._add(self._stack([*(cause.basis for cause in given), self._products_at_neighbours()]))
-            self._add(self._useful_products())
-            self._add(waves(effect - self.rough))
-        else:
-            self.rough = self._remove(effect)
-            """The residual before trees."""
+        units, by_site = sample.units(self._group), sample.units(self._group, sample.site)
+        if sample.site_cause in given and len(by_site) * ROWS_PER_UNIT <= len(sample):
+            units = by_site
+        linear = self._stack([cause.linear for cause in given if cause is not sample.site_cause])
+        self.projection = Projection.within(units, linear)
+        self.rough = self._remove(effect)
+        """The residual before trees."""
+        self._has_own_slopes = False
+        if not given:
+            return
+        self._add(additive := self._stack([*(cause.basis for cause in given), self._products_at_neighbours()]))
+        self._add(joint := self._useful_products())
+        if by_role and needs.own_slopes:
+            shared = np.concatenate([additive, joint])
+            room = min(len(sample) // len(units) // (ROWS_PER_SLOPE + 2) - len(linear), OWN_SLOPES)
+            if len(own := self._differing(shared, room)):
+                self._has_own_slopes = True
+                self.projection = Projection.within(units, np.concatenate([linear, own]))
+                self._add(shared)
+        self._add(waves(effect - self.rough))
+
+    @property
+    def helped(self) -> Needs:
+        return Needs(
+            bool(mean_square(self.residual) < (1 - TREES_HELP) * mean_square(self.rough)), self._has_own_slopes
+        )
 
     @cached_property
     def residual(self) -> Rows:
-        return self._boosted(self.rough, self._effect - self.rough)
+        return self._boosted(self.rough, self._effect - self.rough) if self.needs.trees else self.rough
+
+    @cached_property
+    def rough_spread(self) -> Rows:
+        """The residual of the residual's size, in which a cause of the variance shows."""
+        return self._remove(np.abs(self.residual))
 
     @cached_property
     def spread(self) -> Rows:
-        """The residual of the residual's size, in which a cause of the variance shows."""
-        size = np.abs(self.residual)
-        left = self._remove(size)
-        return self._boosted(left, size - left, self._effect - self.rough)
+        return self._boosted(self.rough_spread, np.abs(self.residual) - self.rough_spread, self._effect - self.rough)
 
     @cached_property
     def modifiers(self) -> Rows:
@@ -114,6 +143,21 @@ class Fit:
     def _remove(self, row: Rows) -> Rows:
         # Twice, for float32 leaves a trace of what it removes.
         return self.projection.remove(self.projection.remove(row[None]))[0]
+
+    def _differing(self, functions: Rows, room: int) -> Rows:
+        """Where agents differ in more than their linear slopes, the functions that need a slope for each."""
+        sample, residual, chosen = self.sample, self.rough, functions[:0]
+        roles = sample.units(sample.role)
+        left = Projection.within(roles, chosen).remove(functions)
+        while len(chosen) < room and len(left) and mean_square(residual) > EXACT:
+            scores = role_scores(sample, residual, left)
+            if scores.z.max() < DIFFERING_Z:
+                break
+            order = np.argsort(-scores.gain)
+            best, rest = np.split(order[: 2 * OWN_SLOPES], [min(SLOPES_AT_ONCE, room - len(chosen))])
+            chosen, own = np.concatenate([chosen, functions[best]]), Projection.within(roles, left[best])
+            residual, left, functions = own.remove(residual[None])[0], own.remove(left[rest]), functions[rest]
+        return chosen
 
     def _products_at_neighbours(self) -> Rows:
         """Such as the flow from a neighbour, which is its queue times its action."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hfmarl.causal.logged.causes import Cause, Indices, Rows, mean_square, standardised
-from hfmarl.causal.logged.independence import DETERMINED, covariance_scores, role_scores
+from hfmarl.causal.logged.scores import DETERMINED, covariance_scores, role_scores
 from hfmarl.causal.logged.regression import Fit, Projection, inverse_gram
 from hfmarl.causal.logged.sample import Sample
 
@@ -13,7 +13,6 @@ ENTRY_Z = 4.4
 CANDIDATES = 10
 # What explains far less than the best candidate waits for the next round. It is often the best one's shadow.
 SHARE_OF_BEST = 0.05
-ROLE_CELLS = 4_000_000
 
 Candidate = tuple[Rows, Sequence[int]]
 """A function, and the causes that it is made of."""
@@ -32,6 +31,9 @@ class Screen:
         self._simple, self._simple_owner = _joined([cause.simple for cause in causes])
         self._linear, self._linear_owner = _joined([by_role.remove(cause.linear) for cause in causes])
         self._leads = np.stack([cause.simple[0] for cause in causes])
+        # What all the other causes, taken together, do not predict of each.
+        unique = inverse_gram(self._leads @ self._leads.T, len(sample)) @ self._leads
+        self._unique = unique / np.sqrt(mean_square(unique))[:, None]
 
     def plain(self, fit: Fit, residual: Rows, least_gain: float) -> list[Cause]:
         """Causes that show alone, or in a product of two."""
@@ -40,16 +42,13 @@ class Screen:
         return self._confirmed(fit, residual, candidates, least_gain)
 
     def subtle(self, fit: Fit, residual: Rows, least_gain: float) -> list[Cause]:
-        """Causes that show only in a product of three, or agent by agent."""
+        """Causes that show only in a product of three, beside another new cause, or agent by agent."""
         sample, given = self._sample, self._given(fit)
-        if found := self._confirmed(fit, residual, list(self._triples(residual, given)), least_gain):
+        candidates = [*self._triples(residual, given), *self._masked(fit, residual, given)]
+        if found := self._confirmed(fit, residual, candidates, least_gain):
             return found
-        parts = np.array_split(
-            self._linear, min(len(self._linear), len(self._linear) * sample.roles * 250 // ROLE_CELLS + 1)
-        )
-        scores = [role_scores(sample, residual, part) for part in parts]
-        z, gain = np.concatenate([each.z for each in scores]), np.concatenate([each.gain for each in scores])
-        gain *= (z > ENTRY_Z - 1) & ~given[self._linear_owner]
+        scores = role_scores(sample, residual, self._linear)
+        gain = scores.gain * (scores.z > ENTRY_Z - 1) * ~given[self._linear_owner]
         return [sample.causes[self._linear_owner[gain.argmax()]]] if gain.max() > least_gain else []
 
     def _given(self, fit: Fit) -> np.ndarray:
@@ -88,6 +87,12 @@ class Screen:
             found.append((-size.max(), [first, first + 1 + int(second), first + 1 + int(third)]))
         for _, three in sorted(found)[:3]:
             yield leads[three].prod(0), three
+
+    def _masked(self, fit: Fit, residual: Rows, given: np.ndarray) -> Iterator[Candidate]:
+        """Once a near copy of a + b is given, neither a nor b shows until the other is given too."""
+        size = np.abs((self._unique * residual) @ fit.modifiers.T) * ~given[:, None]
+        for cause in np.argsort(-size.max(1))[:3]:
+            yield self._unique[cause] * fit.modifiers[size[cause].argmax()], [cause]
 
     def _confirmed(self, fit: Fit, residual: Rows, candidates: list[Candidate], least_gain: float) -> list[Cause]:
         """Take the best candidate, remove it from the residual and from the others, and repeat."""

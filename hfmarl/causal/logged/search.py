@@ -6,7 +6,7 @@ import numpy as np
 
 from hfmarl.causal.logged.causes import Cause, Rows, Values, mean_square
 from hfmarl.causal.logged.independence import Dependence
-from hfmarl.causal.logged.regression import EXACT, Fit
+from hfmarl.causal.logged.regression import EXACT, Fit, Needs
 from hfmarl.causal.logged.sample import Sample
 from hfmarl.causal.logged.screening import Screen
 
@@ -30,60 +30,67 @@ class Search:
             1.0 if past is None or not past.std() else max(1 - float(np.corrcoef(effect, past)[0, 1]) ** 2, EXACT)
         )
         self._latest: Fit | None = None
+        self._needs = Needs()
 
-    def parents(self, start: Sequence[Cause] = ()) -> list[Cause]:
+    def parents(self) -> list[Cause]:
         """Of causes that the data cannot tell apart, the earliest in the sample stays."""
-        found = list(start)
+        found: list[Cause] = []
         while new := self._additions(self._fit(found)):
             found += new
+        self._needs = self._fit(found).helped
         site = self._sample.site_cause
         # A shift can be spread thinly over many functions, so the site always gets the full test.
         if site and site not in found and self._surprise(site, found) > self._bar:
             found.append(site)
-        doubtful = found
-        while doubtful:
-            surprise = {
-                cause: self._surprise(cause, [kept for kept in found if kept is not cause]) for cause in doubtful
-            }
-            doubtful = [cause for cause in reversed(self._sample.causes) if surprise.get(cause, np.inf) <= self._bar]
-            if doubtful:
-                # One at a time: two causes that stand in for each other both fail while the other is given.
-                weakest = min(doubtful, key=lambda cause: max(surprise[cause], 0))
-                doubtful.remove(weakest)
-                found.remove(weakest)
+        surprise = {cause: self._surprise(cause, found) for cause in reversed(self._sample.causes) if cause in found}
+        doubtful = [cause for cause in surprise if surprise[cause] <= self._bar]
+        # One at a time: two causes that stand in for each other both fail while the other is given.
+        for place, cause in enumerate(sorted(doubtful, key=lambda cause: max(surprise[cause], 0))):
+            if place == 0 or self._surprise(cause, found) <= self._bar:
+                found.remove(cause)
         return found
 
-    def _fit(self, given: Sequence[Cause]) -> Fit:
+    def _fit(self, given: Sequence[Cause], needs: Needs | None = None) -> Fit:
         if self._latest is None or list(self._latest.given) != list(given):
-            self._latest = Fit(self._sample, self._effect, tuple(given))
+            self._latest = Fit(self._sample, self._effect, tuple(given), needs or Needs())
         return self._latest
 
     def _least_gain(self, residual: Rows) -> float:
         return max(min(NEGLIGIBLE * self._news, SHARE_OF_UNEXPLAINED * float(mean_square(residual))), EXACT)
 
+    def _obvious_gain(self, fit: Fit) -> float:
+        return OBVIOUS * max(self._news, float(mean_square(fit.rough)))
+
     def _additions(self, fit: Fit) -> list[Cause]:
         """The cheapest looks come first."""
-        screen = self._screen
+        screen, negligible = self._screen, NEGLIGIBLE * self._news
         if mean_square(fit.rough) < EXACT:
             return []
-        return (
-            screen.plain(fit, fit.residual, self._least_gain(fit.residual))
+        found = (
+            screen.plain(fit, fit.rough, self._obvious_gain(fit))
+            or screen.plain(fit, fit.residual, self._least_gain(fit.residual))
             or screen.subtle(fit, fit.residual, self._least_gain(fit.residual))
-            or (screen.plain(fit, fit.spread, NEGLIGIBLE * self._news) if self._has_spread else [])
         )
+        if not found and self._has_spread and screen.plain(fit, fit.rough_spread, negligible):
+            return screen.plain(fit, fit.spread, negligible)
+        return found
 
-    def _surprise(self, cause: Cause, given: Sequence[Cause]) -> float:
-        """-log p for the effect's mean and spread being independent of the cause."""
-        sample, is_site = self._sample, cause is self._sample.site_cause
-        if is_site and not sample.roles_span_sites:
-            fit = Fit(sample, self._effect, given, by_role=False)
-        else:
+    def _surprise(self, cause: Cause, found: Sequence[Cause]) -> float:
+        """-log p for the effect's mean and spread being independent of the cause, given the others found."""
+        sample, given = self._sample, [other for other in found if other is not cause]
+        if cause is not sample.site_cause:
+            fit = self._fit(given, self._needs)
+        elif sample.roles_span_sites:
             fit = self._fit(given)
-        test = Dependence(fit, cause)
-        obvious = max(OBVIOUS * self._news, 0.1 * float(mean_square(fit.rough)))
-        if not is_site and (surprise := test.surprise(fit.rough, obvious)) > self._bar:
+        else:
+            fit = Fit(sample, self._effect, given, Needs(), by_role=False)
+        test, negligible = Dependence(fit, cause), NEGLIGIBLE * self._news
+        if (
+            cause is not sample.site_cause
+            and (surprise := test.surprise(fit.rough, self._obvious_gain(fit))) > self._bar
+        ):
             return surprise
         surprise = test.surprise(fit.residual, self._least_gain(fit.residual))
-        if surprise <= self._bar and self._has_spread:
-            surprise = max(surprise, test.surprise(fit.spread, NEGLIGIBLE * self._news))
+        if surprise <= self._bar and self._has_spread and test.surprise(fit.rough_spread, negligible) > self._bar:
+            return max(surprise, test.surprise(fit.spread, negligible))
         return surprise
