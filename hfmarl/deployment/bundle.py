@@ -52,7 +52,8 @@ class Bundle(BaseModel):
         columns = Columns.of(layout)
         inputs = self.settings.scenario.slots_within(model.kappa) * columns.variables
         constants = layout.context.shape[1] + columns.variables + 2
-        network = Architecture(inputs, constants, model.hidden, layout.actions.size)
+        gates = constants if model.gain_scheduling else 1
+        network = Architecture(inputs, constants, model.hidden, layout.actions.size, gates)
         return 2**20 + 64 * len(layout.agents) + 16 * rows * max(columns.total**2, network.size)
 
     def save(self) -> None:

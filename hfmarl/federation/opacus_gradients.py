@@ -26,7 +26,7 @@ class _Module(nn.Module):
         self.linears = nn.ModuleList()
         for layer, matrix, bias in architecture.split(weights):
             # Built on the meta device, so that no initialiser draws from torch's global generator.
-            linear = nn.Linear(layer.inputs + layer.constants, layer.outputs, bias=False, device="meta")
+            linear = nn.Linear(layer.columns + layer.constants, layer.outputs, bias=False, device="meta")
             linear.weight = nn.Parameter(torch.cat([matrix, bias], 1))
             self.linears.append(linear)
 
@@ -39,7 +39,8 @@ class _Module(nn.Module):
     def _apply_layer(self, index: int, inputs: Tensor) -> Tensor:
         layer = self.layers[index]
         constants = self.context[-layer.constants :].expand(*inputs.shape[:2], -1)
-        return layer.gain * self.linears[index](torch.cat([inputs, constants], 2))
+        gated = [inputs * gate for gate in self.context[-layer.gates :]]
+        return layer.gain * self.linears[index](torch.cat([*gated, constants], 2))
 
 
 def opacus_clipped_sum(
@@ -95,7 +96,7 @@ def _follower_sum(models: Models, experience: Experience, clip: float | None, or
 
     parts = []
     for layer, weight in zip([*actor.layers, *critic.layers], optimiser.params, strict=True):
-        parts += [part.flatten() for part in weight.summed_grad.split([layer.inputs, layer.constants], 1)]
+        parts += [part.flatten() for part in weight.summed_grad.split([layer.columns, layer.constants], 1)]
     # The hooks tie modules and tensors in cycles, which would wait for the garbage collector.
     both.to_standard_module()
     return torch.cat(parts)

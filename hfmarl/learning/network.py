@@ -3,11 +3,12 @@
     output = direct(inputs, context) + deep(inputs, context)
 
 Weights are one flat row for each follower. Context is constant over an episode, so it enters as a bias.
+With gain scheduling it also mixes several matrices into the direct layer's: gains that are linear in the factors.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,16 +21,24 @@ CONTEXT_INIT_STD = 0.2
 
 @dataclass(frozen=True)
 class Layer:
-    """gain · (W · inputs + B · constants), stored as W and then B."""
+    """gain · (W · inputs + B · constants), stored as W and then B.
+
+    With several gates, W's columns hold one matrix for each of the last constants, which multiplies it.
+    """
 
     outputs: int
     inputs: int
     constants: int
     gain: float
+    gates: int = 1
+
+    @property
+    def columns(self) -> int:
+        return self.gates * self.inputs
 
     @property
     def size(self) -> int:
-        return self.outputs * (self.inputs + self.constants)
+        return self.outputs * (self.columns + self.constants)
 
 
 @dataclass(frozen=True)
@@ -42,28 +51,38 @@ class EpisodeGradients:
     """[follower, output, episode]"""
     constants: Tensor
     """[follower, constant]"""
+    gates: int = 1
+    """W's part is `matrix` times each of so many of the last constants."""
 
     def norm_powers(self, order: int) -> Tensor:
         """[follower, episode] the sum of |entry| to the power of `order`, which is 1 or 2."""
         power = torch.abs if order == 1 else torch.square
         bias_part = power(self.summed).sum(1) * power(self.constants).sum(1, keepdim=True)
-        return power(self.matrix).sum(1).add_(bias_part)
+        matrix_part = power(self.matrix).sum(1)
+        if self.gates > 1:
+            matrix_part *= power(self.constants[:, -self.gates :]).sum(1, keepdim=True)
+        return matrix_part.add_(bias_part)
 
     def without_non_finite(self) -> "EpisodeGradients":
-        return EpisodeGradients(self.matrix.nan_to_num(0, 0, 0), self.summed.nan_to_num(0, 0, 0), self.constants)
+        return replace(self, matrix=self.matrix.nan_to_num(0, 0, 0), summed=self.summed.nan_to_num(0, 0, 0))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         """[follower, layer size] for weights [follower, episode]."""
         row = weights[:, None]
         bias = torch.bmm(row, self.summed.mT).mT * self.constants[:, None]
-        return torch.cat([torch.bmm(row, self.matrix.mT).flatten(1), bias.flatten(1)], 1)
+        matrix = torch.bmm(row, self.matrix.mT)
+        if self.gates > 1:
+            outputs = self.summed.shape[1]
+            by_output = matrix.view(len(matrix), outputs, 1, self.matrix.shape[1] // outputs)
+            matrix = by_output * self.constants[:, None, -self.gates :, None]
+        return torch.cat([matrix.flatten(1), bias.flatten(1)], 1)
 
 
 class Architecture:
     """The shapes of one network. Context ends with a constant 1; later layers take only that."""
 
-    def __init__(self, inputs: int, context: int, hidden: Sequence[int], outputs: int) -> None:
-        self.direct = Layer(outputs, inputs, context, 1.0)
+    def __init__(self, inputs: int, context: int, hidden: Sequence[int], outputs: int, gates: int = 1) -> None:
+        self.direct = Layer(outputs, inputs, context, 1.0, gates)
         widths = [inputs, *hidden, outputs]
         self.deep = [
             Layer(widths[depth + 1], widths[depth], 1 if depth else context, DEEP_GAIN)
@@ -75,10 +94,10 @@ class Architecture:
     def split(self, weights: Tensor) -> Iterator[tuple[Layer, Tensor, Tensor]]:
         """Each layer with views of its W and B, from flat weights [..., size]."""
         for layer, flat in zip(self.layers, weights.split([layer.size for layer in self.layers], -1), strict=True):
-            matrix, bias = flat.split([layer.outputs * layer.inputs, layer.outputs * layer.constants], -1)
+            matrix, bias = flat.split([layer.outputs * layer.columns, layer.outputs * layer.constants], -1)
             yield (
                 layer,
-                matrix.unflatten(-1, (layer.outputs, layer.inputs)),
+                matrix.unflatten(-1, (layer.outputs, layer.columns)),
                 bias.unflatten(-1, (layer.outputs, layer.constants)),
             )
 
@@ -105,6 +124,10 @@ class Network:
         self._constants = [context[:, -layer.constants :] for layer in self._layers]
         self._matrices, self._biases = [], []
         for (layer, matrix, bias), constants in zip(architecture.split(weights), self._constants, strict=True):
+            if layer.gates > 1:
+                matrix = (
+                    matrix.unflatten(2, (layer.gates, layer.inputs)) * constants[:, None, -layer.gates :, None]
+                ).sum(2)
             self._matrices.append(layer.gain * matrix)
             self._biases.append(layer.gain * torch.bmm(bias, constants[:, :, None]))
         self._output_bias = self._biases[0] + self._biases[-1]
@@ -123,7 +146,7 @@ class Network:
         """Back-propagate [follower, output, step, episode] through activations with step · episode columns."""
         columns = output_gradient.shape[2:]
         inputs = [activation.unflatten(2, columns) for activation in activations[:-1]]
-        direct = _by_episode(output_gradient, inputs[0], self._constants[0])
+        direct = _by_episode(output_gradient, inputs[0], self._constants[0], self._layers[0].gates)
         deep: list[EpisodeGradients] = []
         # Every deep layer has the same gain, so it is applied once here.
         gradient = output_gradient * DEEP_GAIN
@@ -135,10 +158,10 @@ class Network:
         return [direct, *deep]
 
 
-def _by_episode(gradient: Tensor, inputs: Tensor, constants: Tensor) -> EpisodeGradients:
+def _by_episode(gradient: Tensor, inputs: Tensor, constants: Tensor, gates: int = 1) -> EpisodeGradients:
     """Sum gradient ⊗ inputs over steps. Both are [follower, feature, step, episode]."""
     rows, columns = gradient[:, :, None].unbind(3), inputs[:, None].unbind(3)
     matrix = rows[0] * columns[0]
     for row, column in zip(rows[1:], columns[1:], strict=True):
         matrix.addcmul_(row, column)
-    return EpisodeGradients(matrix.flatten(1, 2), gradient.sum(2), constants)
+    return EpisodeGradients(matrix.flatten(1, 2), gradient.sum(2), constants, gates)

@@ -16,6 +16,8 @@ class ModelSettings(Section):
     """κ: how many hops a critic sees, and how far values are shared. An actor sees one hop."""
     acr: bool = True
     """Whether networks read only the variables with a path to reward. False is GSAC's ACR-free variant."""
+    gain_scheduling: bool = False
+    """Whether the factors also scale the weights of the actor's direct layer, for a plant whose gain they change."""
 
 
 class TrainSettings(Section):

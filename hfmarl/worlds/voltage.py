@@ -38,8 +38,8 @@ class Drift:
         return shocks.add_(level, alpha=self.memory).add_((1 - self.memory) * self.mean).clamp_(0, 1)
 
 
-SUN = Drift(mean=0.5, spread=0.28, memory=0.95)
-LOAD = Drift(mean=0.55, spread=0.18, memory=0.98)
+SUN = Drift(mean=0.5, spread=0.28, memory=0.98)
+LOAD = Drift(mean=0.55, spread=0.18, memory=0.995)
 
 
 def _shocks(shape: Sequence[int], generator: torch.Generator) -> Tensor:
@@ -55,7 +55,7 @@ class Voltage:
         """Each inverter's place on the power flow's bus axis."""
         nearest = [min(buses, key=lambda inverter: abs(ohms_between(bus, inverter))) for bus in BUSES]
         self.zones = torch.tensor([buses.index(inverter) for inverter in nearest])
-        """[bus] the inverter whose `load` each bus follows."""
+        """[bus] the inverter nearest to each bus. The loads of a zone move together, and no inverter measures them."""
         near = [[own, *others] for own, others in enumerate(neighbours_among(buses))]
         slots = max(map(len, near))
         longest = max((ohms_between(bus, 1) for bus in BUSES), key=abs)
@@ -65,7 +65,7 @@ class Voltage:
         worst = ((METER.high - METER.low) / 2 / UNIT_DEVIATION) ** 2 + settings.effort
         self.layout = Layout(
             agents=tuple(f"inverter_{bus}" for bus in buses),
-            variables=(METER, reactive, Variable("solar", 0, round(largest_plant, 6)), Variable("load", 0, 1)),
+            variables=(METER, reactive, Variable("solar", 0, round(largest_plant, 6))),
             reward=Variable("reward", -round(worst, 6), 0),
             episode_length=settings.episode_length,
             neighbours=torch.tensor([row + [-1] * (slots - len(row)) for row in near]),
@@ -87,7 +87,8 @@ class Voltage:
     def baselines(self) -> dict[str, list[Controller]]:
         return {
             "no_control": [voltage_baselines.no_control],
-            "droop": voltage_baselines.droop_candidates(self.settings.rating),
+            "droop": voltage_baselines.candidates(self.settings.rating, incremental=False),
+            "incremental_droop": voltage_baselines.candidates(self.settings.rating, incremental=True),
         }
 
 
@@ -130,7 +131,7 @@ class VoltageEpisodes:
         world, solar = self._world, self._sun * self._world.plant_sizes
         self._phasors = world.flow.solve(world.demand(self._load, solar, reactive), sweeps, self._phasors)
         voltage = self._phasors.index_select(2, world.scenario.rows).square().sum(1).sqrt().clamp(METER.low, METER.high)
-        self._state = torch.stack([voltage, reactive, solar, self._load], 2).flatten(0, 1)
+        self._state = torch.stack([voltage, reactive, solar], 2).flatten(0, 1)
         return voltage
 
 

@@ -1,5 +1,6 @@
 """Classical controllers for the voltage scenario. Each inverter reads its own voltage and output only."""
 
+import math
 from itertools import product
 
 import torch
@@ -7,31 +8,34 @@ from torch import Tensor
 
 from hfmarl.worlds.contract import Controller
 
-GAINS = (10, 20, 40)
-DEADBANDS = (0.0,)
-SMOOTHINGS = (0.0,)
+# Mvar that one step adds for each p.u. of deviation. Stability depends on this, whatever the rating and the filter.
+STEP_GAINS = (3, 4, 5.5, 7, 9, 12, 16, 22, 32)
+DEADBANDS = (0.0, 0.002)
+SMOOTHINGS = {False: (0.0, 0.4, 0.6, 0.75), True: (0.7, 0.9, 0.97, 1.0)}
 
 
 def no_control(state: Tensor, generator: torch.Generator) -> Tensor:
     return torch.zeros_like(state[:, :, :1])
 
 
-def droop(rating: float, *, gain: float, deadband: float, smoothing: float) -> Controller:
-    """A volt-var curve behind a first-order filter, which keeps the share `smoothing` of the last output.
+def droop(rating: float, *, step_gain: float, deadband: float, smoothing: float, incremental: bool) -> Controller:
+    """q ← smoothing · q − step_gain · (deviation beyond the deadband), within the rating.
 
-    Outside the deadband, the curve asks for `gain` ratings for each p.u. of deviation.
+    Plain droop is a volt-var curve of slope step_gain / (1 − smoothing) that saturates at the rating, behind a
+    first-order filter. Incremental droop limits only the filter's output, so heavy smoothing does not slow it down.
     """
+    largest_step = math.inf if incremental else (1 - smoothing) * rating
 
     def control(state: Tensor, generator: torch.Generator) -> Tensor:
         deviation, output = state[:, :, :1] - 1, state[:, :, 1:2]
-        wanted = (deviation.clamp(-deadband, deadband) - deviation).mul(gain).clamp(-1, 1) * rating
-        return torch.lerp(wanted, output, smoothing)
+        step = (deviation.clamp(-deadband, deadband) - deviation).mul_(step_gain).clamp_(-largest_step, largest_step)
+        return step.add_(output, alpha=smoothing).clamp_(-rating, rating)
 
     return control
 
 
-def droop_candidates(rating: float) -> list[Controller]:
+def candidates(rating: float, *, incremental: bool) -> list[Controller]:
     return [
-        droop(rating, gain=gain, deadband=deadband, smoothing=smoothing)
-        for gain, deadband, smoothing in product(GAINS, DEADBANDS, SMOOTHINGS)
+        droop(rating, step_gain=gain, deadband=deadband, smoothing=smoothing, incremental=incremental)
+        for gain, deadband, smoothing in product(STEP_GAINS, DEADBANDS, SMOOTHINGS[incremental])
     ]

@@ -22,6 +22,10 @@ class VoltageSettings(BaseScenarioSettings):
             ],
             "target": {"impedance": 1.75, "solar": 0.9},
         },
+        "privacy": {"clip": 0.01},
+        "train": {"rounds": 400, "actor_step": 0.08, "critic_step": 0.0002, "discount": 0.5, "exploration": 0.1},
+        "model": {"gain_scheduling": True},
+        "simulation": {"evaluation_steps": 432_000},
     }
 
     name: Annotated[Literal["voltage"], Name] = "voltage"
@@ -31,9 +35,9 @@ class VoltageSettings(BaseScenarioSettings):
         [3, 6, 10, 14, 18, 22, 25, 30, 33], min_length=1
     )
     """The buses of the 33-bus feeder that have an inverter. Bus 1 is the substation."""
-    rating: float = Field(0.4, ge=0.001, le=2)
+    rating: float = Field(0.6, ge=0.001, le=2)
     """The most reactive power that an inverter gives or takes, in Mvar."""
-    effort: float = Field(0.1, ge=0, le=100)
+    effort: float = Field(0.01, ge=0, le=100)
     """The cost of using the whole rating, where a voltage that is 5% off costs 1."""
     solar_spread: float = Field(0.5, ge=0, le=1)
     """A site's solar plants are up to this share larger and smaller than their mean."""
@@ -51,7 +55,7 @@ class VoltageSettings(BaseScenarioSettings):
 
     @property
     def own_sizes(self) -> tuple[int, int, int]:
-        return 4, 1, 2
+        return 3, 1, 2
 
     def slots_within(self, hops: int) -> int:
         one_hop = 1 + max(map(len, neighbours_among(self.inverters)))
