@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from hfmarl.runs.policy import load_policy
     from hfmarl.simulation.api import check, resume, simulate
     from hfmarl.studies.audit import audit_privacy
+    from hfmarl.studies.compare import compare
     from hfmarl.studies.discovery import discover
     from hfmarl.studies.example_log import write_example_log
     from hfmarl.studies.plan import plan_privacy
@@ -26,6 +27,7 @@ __all__ = [
     "UserError",
     "audit_privacy",
     "check",
+    "compare",
     "discover",
     "export_policy",
     "load_policy",
@@ -47,6 +49,7 @@ _HOMES = {
     "Driver": "hfmarl.deployment.driver",
     "export_policy": "hfmarl.runs.export",
     "check": "hfmarl.simulation.api",
+    "compare": "hfmarl.studies.compare",
     "discover": "hfmarl.studies.discovery",
     "load_policy": "hfmarl.runs.policy",
     "make_env": "hfmarl.worlds.parallel_env",

@@ -7,6 +7,7 @@ import typer
 
 import hfmarl
 from hfmarl.cli import deploy, members, output, privacy
+from hfmarl.cli.compare import compare, print_comparison
 from hfmarl.cli.discover import discover
 from hfmarl.cli.export import export
 from hfmarl.cli.options import Json, Out, Overrides, Scenario, Seed, command_group
@@ -59,12 +60,16 @@ def resume(run: Annotated[Path, typer.Argument(help="A run directory.")], as_jso
 
 
 def _resume_study(folder: Path, *, as_json: bool) -> None:
+    from hfmarl.studies.compare import run_comparison
     from hfmarl.studies.sweep import run_sweep
     from hfmarl.studies.trials import stored_plan
 
+    plan = stored_plan(folder) or {}
+    is_comparison = plan.get("study") == "compare"
+    run, show = (run_comparison, print_comparison) if is_comparison else (run_sweep, privacy.print_sweep)
     with output.progress_bar() as progress:
-        result = run_sweep(stored_plan(folder) or {}, folder, progress)
-    privacy.print_sweep(result, as_json=as_json)
+        result = run(plan, folder, progress)
+    show(result, as_json=as_json)
 
 
 @app.command()
@@ -116,5 +121,5 @@ def check(
 app.add_typer(privacy.app, name="privacy")
 app.add_typer(deploy.app, name="deploy")
 app.add_typer(members.policy, name="policy")
-for command in (members.head, members.follower, members.site, members.status, discover, export):
+for command in (members.head, members.follower, members.site, members.status, compare, discover, export):
     app.command()(command)

@@ -61,8 +61,9 @@ def sweep(
 
         listed, settings = _numbers(epsilons or []), load_settings(scenario, overrides or (), seed)
         from hfmarl.studies import sweep as study
+        from hfmarl.studies.trials import new_folder
 
-        folder = out or study.new_folder(settings)
+        folder = out or new_folder(settings, "sweep")
     with output.plain_errors(resumable=folder), output.progress_bar() as progress:
         result = study.sweep_privacy(
             scenario,

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from hfmarl.section import Section, validate
 from hfmarl.simulation.job import Progress
 from hfmarl.simulation.trial import baseline_rewards, target_reward
 from hfmarl.studies.sweep_files import write_sweep
-from hfmarl.studies.trials import Trials, interval, open_trials
+from hfmarl.studies.trials import Trials, interval, new_folder, open_trials
 from hfmarl.studies.tuning import Tuner, at_epsilon, within_budget
 from hfmarl.worlds.registry import build_scenario
 
@@ -58,12 +57,8 @@ def sweep_privacy(
     settings = load_settings(scenario, overrides, seed)
     episodes = settings.episodes_per_site if episodes is None else episodes
     asked = {"epsilons": list(epsilons), "seeds": seeds, "episodes": episodes, "min_reward": min_reward}
-    folder = Path(out) if out is not None else new_folder(settings)
+    folder = Path(out) if out is not None else new_folder(settings, "sweep")
     return run_sweep({"settings": settings.model_dump(), **asked}, folder, progress)
-
-
-def new_folder(settings: Settings) -> Path:
-    return Path("runs", f"{settings.scenario.name}-sweep-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
 def run_sweep(plan: dict[str, Any], folder: Path, progress: Progress | None) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """What a sweep leaves in its folder: a table, a plot, and a settings file for each ε."""
 
-import csv
-import io
 from collections.abc import Mapping
 from itertools import cycle
 from pathlib import Path
@@ -14,6 +12,7 @@ from hfmarl.runs import storage
 from hfmarl.runs.report import BASELINE_COLOURS, LEARNED_COLOUR
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import to_toml
+from hfmarl.studies.files import write_figure, write_table
 
 COLUMNS = ("epsilon", "reward", "low", "high", "batch", "rounds", "actor_step", "clip", "noise_multiplier")
 
@@ -25,16 +24,9 @@ def write_sweep(folder: Path, summary: Mapping[str, Any], tuned: Mapping[float |
     if chosen := summary["chosen"]:
         note = f"# The smallest ε found at which every fresh seed earned a reward of {summary['min_reward']:g}.\n\n"
         storage.write_atomically(folder / "settings.toml", note + to_toml(tuned[chosen["epsilon"]]))
-    table = io.StringIO()
-    writer = csv.DictWriter(table, COLUMNS, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(point | {"epsilon": point["epsilon"] or "off"} for point in summary["points"])
-    storage.write_atomically(folder / "sweep.csv", table.getvalue())
-    figure = _plot(summary)
-    for kind in ("svg", "png"):
-        picture = io.BytesIO()
-        figure.savefig(picture, format=kind, dpi=150)
-        storage.write_atomically(folder / f"sweep.{kind}", picture.getvalue())
+    rows = (point | {"epsilon": point["epsilon"] or "off"} for point in summary["points"])
+    write_table(folder / "sweep.csv", COLUMNS, rows)
+    write_figure(folder, "sweep", _plot(summary))
     storage.write_json(folder / "summary.json", summary)
 
 
@@ -57,6 +49,5 @@ def _plot(summary: Mapping[str, Any]) -> Figure:
     ticks = [point["epsilon"] for point in private]
     axes.set_xticks(ticks, map(in_full, ticks))
     axes.set_xticks([], minor=True)
-    axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     return figure

@@ -6,9 +6,11 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -26,8 +28,8 @@ from hfmarl.simulation.job import Progress
 from hfmarl.simulation.memory import available_bytes, needed_bytes, require_memory
 from hfmarl.simulation.plant import thread_count
 
-Measure = Callable[[Settings], Any]
-"""A module's own function, whose result JSON can hold."""
+Measure = Callable[..., Any]
+"""A module's own function of some settings, whose result JSON can hold."""
 
 PLAN, RESULTS = "study.json", "trials"
 
@@ -41,27 +43,56 @@ def interval(values: Sequence[float]) -> dict[str, float | None]:
     return {"reward": mean, "low": mean - margin, "high": mean + margin}
 
 
+@dataclass(frozen=True)
+class Trial:
+    """`measure(settings, **arguments)`. The result of the trial that it builds `on` is passed after the settings."""
+
+    measure: Measure
+    settings: Settings
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    on: "Trial | None" = None
+
+    @cached_property
+    def text(self) -> str:
+        return changed(self.settings, {"simulation.threads": 1}).model_dump_json()
+
+    @cached_property
+    def file(self) -> str:
+        whole = [self.measure.__name__, self.text, self.arguments, self.on.file if self.on else None]
+        return hashlib.sha256(json.dumps(whole).encode()).hexdigest()[:24] + ".json"
+
+
 class Trials:
-    """Any thread may ask for runs. One that diverges has the result None."""
+    """Any thread may ask for runs. One that diverges, or builds on one that did, has the result None."""
 
     def __init__(self, folder: Path, pool: Any, progress: Progress | None) -> None:
         self._folder, self._pool, self._progress = folder / RESULTS, pool, progress or (lambda *_: None)
         self._asked, self._done, self._counting = 0, 0, threading.Lock()
 
     def measure(self, measure: Measure, runs: Sequence[Settings]) -> list[Any]:
-        texts = [changed(run, {"simulation.threads": 1}).model_dump_json() for run in runs]
-        names = [hashlib.sha256(f"{measure.__name__} {text}".encode()).hexdigest()[:24] for text in texts]
-        paths = [self._folder / f"{name}.json" for name in names]
-        missing = {path: text for path, text in zip(paths, texts, strict=True) if _stored(path) is None}
+        return self.results([Trial(measure, run) for run in runs])
+
+    def results(self, trials: Sequence[Trial]) -> list[Any]:
         try:
-            running = [self._pool.submit(_run, measure, text, path) for path, text in missing.items()]
-            self._count(asked=len(running))
-            for run in running:
-                run.result()
-                self._count(done=1)
+            self._complete(trials)
         except loky.BrokenProcessPool:
             raise UserError("A run's process was killed, perhaps for memory. `hfmarl resume` goes on.") from None
-        return [storage.read_json(path)["result"] for path in paths]
+        return [storage.read_json(self._folder / trial.file)["result"] for trial in trials]
+
+    def _complete(self, trials: Sequence[Trial]) -> None:
+        distinct = {trial.file: trial for trial in trials}
+        missing = [trial for file, trial in distinct.items() if _stored(self._folder / file) is None]
+        if earlier := [trial.on for trial in missing if trial.on]:
+            self._complete(earlier)
+        running = [self._submit(trial) for trial in missing]
+        self._count(asked=len(running))
+        for run in running:
+            run.result()
+            self._count(done=1)
+
+    def _submit(self, trial: Trial) -> Future[None]:
+        earlier = [self._folder / trial.on.file] if trial.on else []
+        return self._pool.submit(_run, trial.measure, trial.text, trial.arguments, earlier, self._folder / trial.file)
 
     @contextmanager
     def threads(self, count: int) -> Iterator[ThreadPoolExecutor]:
@@ -89,12 +120,13 @@ def _stored(path: Path) -> dict[str, Any] | None:
     return stored if "result" in stored else None
 
 
-def _run(measure: Measure, settings: str, path: Path) -> None:
+def _run(measure: Measure, settings: str, arguments: Mapping[str, Any], earlier: Sequence[Path], path: Path) -> None:
+    given = [storage.read_json(file)["result"] for file in earlier]
     try:
-        result = measure(Settings.model_validate_json(settings))
+        result = None if None in given else measure(Settings.model_validate_json(settings), *given, **arguments)
     except DivergedError:
         result = None
-    storage.write_json(path, {"result": result, "settings": json.loads(settings)})
+    storage.write_json(path, {"result": result, "settings": json.loads(settings), "arguments": arguments})
 
 
 def _serve(parent: int) -> None:
@@ -107,6 +139,10 @@ def _serve(parent: int) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, args=(psutil.Process(parent),), daemon=True).start()
+
+
+def new_folder(settings: Settings, study: str) -> Path:
+    return Path("runs", f"{settings.scenario.name}-{study}-{time.strftime('%Y%m%d-%H%M%S')}")
 
 
 def stored_plan(folder: Path) -> dict[str, Any] | None:

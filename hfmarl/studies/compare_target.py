@@ -1,0 +1,184 @@
+"""The trials of a comparison at the target site.
+
+One rule holds for all methods. They play their episodes in batches, with the policy that they have at the time, and
+may change it after each batch. An episode earns what that policy earns on average, exploration included.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from hfmarl.causal.factors import Estimate
+from hfmarl.errors import PrivacyError
+from hfmarl.federation.acting import Actors, full_context
+from hfmarl.federation.explorers import Explorers
+from hfmarl.federation.head import Head
+from hfmarl.privacy.ledger import Ledger
+from hfmarl.privacy.mechanism import seeded_noise
+from hfmarl.runs.settings import Settings
+from hfmarl.runs.settings_file import changed
+from hfmarl.runs.streams import stream
+from hfmarl.simulation.groundwork import Groundwork
+from hfmarl.simulation.plant import SimulatedPlant, workers
+from hfmarl.simulation.target import GLANCE_DIVISOR
+from hfmarl.simulation.training import Training
+from hfmarl.simulation.trial import training_at_target
+from hfmarl.studies.compare_methods import CHASE, RANDOM, WINDOW
+from hfmarl.studies.compare_sources import Stored, groundwork_in, head_in, stretches, unconditioned
+from hfmarl.studies.tabular import Steps, Tabular, discrete_variables
+from hfmarl.worlds.contract import Scenario
+from hfmarl.worlds.registry import build_scenario
+from hfmarl.worlds.rollout import Actor, as_actor, play, random_actor
+
+TABULAR_EPISODES, TABULAR_BATCH = 10_000, 5
+
+
+class Target:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.scenario = settings, build_scenario(settings.scenario)
+        self.layout = self.scenario.layout
+        with workers(1) as self._pool:
+            self._scoring = self.plant("compare scores")
+        steps = GLANCE_DIVISOR * len(self.layout.agents) * self.layout.episode_length
+        self._slots = range(-(-settings.simulation.evaluation_steps // steps))
+
+    def plant(self, purpose: str) -> SimulatedPlant:
+        settings = self.settings
+        return SimulatedPlant(self.scenario, [settings.target], self._pool, hops=1, seed=settings.seed, purpose=purpose)
+
+    def score(self, actor: Actor) -> float:
+        """An actor draws from a stream of its own, so that every policy meets the same episodes."""
+        own = stream(self.settings.seed, "compare actions")
+        return self._scoring.mean_reward(self._slots, lambda states, _: actor(states, own))
+
+    def actor(self, head: Head, inputs: Estimate, exploration: float = 0.0) -> Actor:
+        layout = self.layout
+        context = full_context(layout.context, inputs.mean.expand(len(layout.agents), -1))
+        actors = Actors(head.schema, head.weights_by_role(), context, layout.action_mask)
+        return partial(actors.act, self._scoring.link, exploration=exploration)
+
+    def training(self, groundwork: Groundwork, *, rounds: int, batch: int, step: float, **train: float) -> Training:
+        usual = self.settings.train
+        train |= {"actor_step": step * usual.actor_step, "critic_step": step * usual.critic_step}
+        changes = {"train": {"rounds": rounds, "episodes": batch, **train}, "federation.interval": 1}
+        settings = changed(self.settings, changes)
+        return training_at_target(settings, self.scenario, self._pool, groundwork.schema, prior(groundwork))
+
+
+def prior(groundwork: Groundwork) -> Estimate:
+    """What a policy is told at a site that it knows nothing of: the mean of the sources' inputs."""
+    return Estimate.prior(list(groundwork.factors.values()))
+
+
+def controllers(scenario: Scenario) -> dict[str, list[Actor]]:
+    classical = {name: list(map(as_actor, variants)) for name, variants in scenario.baselines().items()}
+    return {**classical, RANDOM: [random_actor(scenario.layout)]}
+
+
+def controlled(settings: Settings, *, name: str, variant: int) -> list[float]:
+    target = Target(settings)
+    return [target.score(controllers(target.scenario)[name][variant])] * WINDOW
+
+
+def estimating(
+    settings: Settings, stored: Stored, *, batch: int = WINDOW, opening: str = "policy", again: bool = False
+) -> list[float] | None:
+    """GSAC's phase 4. None if the privacy budget has no room for so many estimates."""
+    target, head = Target(settings), head_in(stored, settings)
+    try:
+        return _estimating(target, groundwork_in(stored), partial(target.actor, head), batch, opening, again)
+    except PrivacyError:
+        return None
+
+
+def _estimating(
+    target: Target, groundwork: Groundwork, policy: Callable[..., Actor], batch: int, opening: str, again: bool
+) -> list[float]:
+    exploration = target.settings.train.exploration if opening == "exploring" else 0.0
+    actor = random_actor(target.layout) if opening == RANDOM else policy(prior(groundwork), exploration)
+    estimate_after, rewards = _estimates(target, groundwork), [target.score(actor)] * batch
+    while len(rewards) < WINDOW:
+        actor = policy(estimate_after(batch, actor), 0.0)
+        rewards += [target.score(actor)] * (batch if again else WINDOW - batch)
+    return rewards
+
+
+def _estimates(target: Target, groundwork: Groundwork) -> Callable[[int, Actor], Estimate]:
+    settings, plant, found = target.settings, target.plant("target"), []
+    ledger = Ledger(settings.guarantee, sites=[settings.target.name])
+    noise = seeded_noise(stream(settings.seed, "target noise"))
+
+    def estimate_after(episodes: int, actor: Actor) -> Estimate:
+        explorers = Explorers(target.layout, plant.roles, _Steered(plant, actor), ledger)
+        slots = range(ledger.next_slot, ledger.next_slot + episodes)
+        found.append(Estimate.of_site(*explorers.factor_levels(groundwork.schema.factor_model, slots, noise)))
+        means, variances = torch.stack([one.mean for one in found]), torch.stack([one.variance for one in found])
+        return Estimate.of_site(means, variances).given(prior(groundwork))
+
+    return estimate_after
+
+
+class _Steered:
+    def __init__(self, plant: SimulatedPlant, actor: Actor) -> None:
+        self.link, self.play = plant.link, lambda slots, _, study: plant.play(slots, actor, study)
+
+
+def learning(settings: Settings, stored: Stored, *, batch: int = WINDOW, step: float = 0.0) -> list[float]:
+    """Fine-tuning if `stored` holds a trained policy, and else learning from scratch."""
+    target, groundwork = Target(settings), groundwork_in(stored)
+    start = partial(target.training, rounds=WINDOW // batch, batch=batch, step=step or 1.0)
+    if "segments" in stored:
+        # Training at the sources ended without an entropy bonus. A new one would undo that policy.
+        training = start(groundwork, entropy=0.0)
+        training.start_from(head_in(stored, settings))
+    else:
+        training = start(groundwork := unconditioned(groundwork))
+    actor = partial(target.actor, training.heads[0], prior(groundwork), settings.train.exploration if step else 0.0)
+    rewards = [target.score(actor())] * batch
+    while len(rewards) < WINDOW:
+        training.play_round()
+        rewards += [target.score(actor())] * batch
+    return rewards
+
+
+def chasing(settings: Settings, stored: Stored, *, batch: int, step: float) -> list[dict[str, float]]:
+    """A longer run from scratch, of no more episodes than a source site has."""
+    episodes = min(CHASE, settings.batches * settings.train.episodes)
+    return _from_scratch(settings, stored, rounds=-(-episodes // batch), batch=batch, step=step)
+
+
+def oracle(settings: Settings, stored: Stored) -> list[dict[str, float]]:
+    """The target alone plays as many episodes as all source sites together, in as many updates."""
+    batch = settings.train.episodes * len(settings.sources)
+    return _from_scratch(settings, stored, rounds=settings.batches, batch=batch, step=1.0)
+
+
+def _from_scratch(
+    settings: Settings, stored: Stored, *, rounds: int, batch: int, step: float
+) -> list[dict[str, float]]:
+    target, groundwork = Target(settings), unconditioned(groundwork_in(stored))
+    training, curve = target.training(groundwork, rounds=rounds, batch=batch, step=step), []
+    for stretch in stretches(rounds):
+        for _ in range(stretch):
+            training.play_round()
+        reward = target.score(target.actor(training.heads[0], prior(groundwork)))
+        curve.append({"episodes": training.rounds_done * batch, "reward": reward})
+    return curve
+
+
+def tabular(settings: Settings, stored: Stored) -> list[float]:
+    """Algorithm 1's phases 3 and 4. The target takes the tables of the source whose factors are nearest."""
+    target, groundwork = Target(settings), groundwork_in(stored)
+    layout, worlds = target.layout, [target.scenario.world([site]) for site in settings.sources]
+    tables = Tabular(groundwork.schema, layout, discrete_variables(layout, worlds[0]), Steps())
+    generator = stream(settings.seed, "tabular")
+    episodes = min(TABULAR_EPISODES, len(worlds) * settings.batches * settings.train.episodes)
+    for source in torch.randint(len(worlds), (episodes,), generator=generator).tolist():
+        tables.learn(source, play(worlds[source], tables.actor(source), 1, layout.episode_length, generator))
+
+    def nearest(estimate: Estimate, _: float) -> Actor:
+        distances = [float(torch.dist(source.mean, estimate.mean)) for source in groundwork.factors.values()]
+        return tables.actor(distances.index(min(distances)))
+
+    return _estimating(target, groundwork, nearest, TABULAR_BATCH, "policy", again=True)
