@@ -3,16 +3,11 @@
 python benchmarks/wireless.py [--seeds 5] [--case NAME ...]
 """
 
-import argparse
-import json
 import os
-import subprocess
-import sys
-import tempfile
-import time
 from statistics import mean
 
-OFF = "privacy.epsilon=off"
+from simulated import OFF, Columns, Measured, print_table, with_range
+
 CASES = {
     "default": [],
     "off": [OFF],
@@ -22,42 +17,22 @@ CASES = {
 }
 
 
-def measure(overrides: list[str], seed: int) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "hfmarl", "simulate", "wireless", "--json", f"--seed={seed}", f"--out={out}"]
-        command += [f"--set={override}" for override in overrides]
-        started = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            summary = json.load(process.stdout)
-            usage = os.wait4(process.pid, 0)[2]
-    return {
-        "reward": summary["target"]["reward"],
-        "share": summary["target"]["reward"] / summary["baselines"]["central"],
-        "acr": summary["acr"]["kept_variables"] == ["queue_1", "queue_2"],
-        "seconds": time.perf_counter() - started,
-        "megabytes": usage.ru_maxrss / 1024,
-        "rate": summary["agent_steps"] / summary["train_seconds"] / len(os.sched_getaffinity(0)) / 1e6,
-    }
+def acr_is_right(run: Measured) -> bool:
+    return run.summary["acr"]["kept_variables"] == ["queue_1", "queue_2"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
-    arguments = parser.parse_args()
-    print("| Case | Reward (range) | Of `central` | ACR right | Seconds | Peak MB | M agent-steps/s/core |")
-    print("|---|---|---|---|---|---|---|")
-    for case in arguments.case:
-        runs = [measure(CASES[case], seed) for seed in range(arguments.seeds)]
-        figure = {name: [run[name] for run in runs] for name in runs[0]}
-        reward = figure["reward"]
-        print(
-            f"| {case} | {mean(reward):.4f} ({min(reward):.4f} to {max(reward):.4f}) | {mean(figure['share']):.1%} "
-            f"| {sum(figure['acr'])} of {len(runs)} | {mean(figure['seconds']):.0f} | {max(figure['megabytes']):.0f} "
-            f"| {mean(figure['rate']):.2f} |",
-            flush=True,
-        )
+def rate(run: Measured) -> float:
+    return run.summary["agent_steps"] / run.summary["train_seconds"] / len(os.sched_getaffinity(0)) / 1e6
 
+
+COLUMNS: Columns = {
+    "Reward (range)": lambda runs: with_range([run.reward for run in runs], ".4f"),
+    "Of `central`": lambda runs: f"{mean(run.reward / run.summary['baselines']['central'] for run in runs):.1%}",
+    "ACR right": lambda runs: f"{sum(map(acr_is_right, runs))} of {len(runs)}",
+    "Seconds": lambda runs: f"{mean(run.seconds for run in runs):.0f}",
+    "Peak MB": lambda runs: f"{max(run.megabytes for run in runs):.0f}",
+    "M agent-steps/s/core": lambda runs: f"{mean(map(rate, runs)):.2f}",
+}
 
 if __name__ == "__main__":
-    main()
+    print_table(__doc__, "wireless", CASES, COLUMNS)

@@ -17,6 +17,20 @@ class TrafficSettings(BaseScenarioSettings):
     factor_ranges: ClassVar[dict[str, tuple[float, float]]] = {"capacity": (0.5, 20.0)}
     defaults: ClassVar[dict[str, Any]] = {
         "sites": {"sources": [4.0, 5.0, 6.0], "target": 4.5},
+        # A usual queue is a twentieth of the reward's range, hence the small critic step, entropy and clip.
+        "train": {
+            "rounds": 160,
+            "episodes": 192,
+            "actor_step": 1.0,
+            "critic_step": 0.003,
+            "discount": 0.75,
+            "trace": 0.85,
+            "entropy": 0.02,
+        },
+        "privacy": {"clip": 0.5},
+        # Intersections are alike, and a layer that all of them average takes less noise.
+        "federation": {"segments": {"actor_direct": "shared", "critic_direct": "shared"}},
+        "discovery": {"episodes": 4096},
     }
 
     name: Annotated[Literal["traffic"], Name] = "traffic"
