@@ -26,7 +26,6 @@ ENGINES = ["batched", "opacus"]
 def small_games(monkeypatch):
     """Opacus takes milliseconds for each follower."""
     monkeypatch.setattr(canary, "FOLLOWERS_AT_ONCE", 128)
-    monkeypatch.setattr("hfmarl.studies.audit.FOLLOW_UP_TRIALS", 32)
 
 
 def audit(engine, changes=(), trials=1000):
@@ -129,8 +128,8 @@ FAULTS = {
 def test_a_planted_fault_is_caught_by_the_score_meant_for_it(monkeypatch, fault, engine):
     fault(monkeypatch)
     if FAULTS[fault] in canary.SCORES[:2]:
-        monkeypatch.setattr("hfmarl.studies.audit.FOLLOW_UP_TRIALS", -math.inf)
-    result = audit(engine, trials=1000 if fault in (half_the_noise, root_m_forgotten) else 64)
+        monkeypatch.setattr("hfmarl.studies.audit.FOLLOW_UP_TIME", 0)
+    result = audit(engine, trials=1000 if fault in (half_the_noise, root_m_forgotten) else 48)
     assert result["verdict"] == "failed"
     assert result["engines"][engine]["scores"][FAULTS[fault]] > result["epsilon"] == 4
 
@@ -148,18 +147,26 @@ def test_a_planted_fault_is_caught_by_the_score_meant_for_it(monkeypatch, fault,
 def test_the_product_passes_an_attack_that_comes_close_to_its_epsilon(engine, changes):
     result = audit(engine, changes)
     assert result["verdict"] == "passed"
-    assert 1 < result["epsilon_lower_bound"] <= 4
+    assert result["epsilon"] / 4 < result["epsilon_lower_bound"] <= result["epsilon"]
 
 
-def test_laplace_noise_passes_and_fails_without_clipping(monkeypatch):
+def test_laplace_noise_proves_little_but_fails_without_clipping(monkeypatch):
     laplace = {"privacy.mechanism": "laplace", "privacy.epsilon": 2}
-    assert audit("batched", laplace, trials=256)["verdict"] == "passed"
+    assert audit("batched", laplace, trials=256)["verdict"] == "inconclusive"
     no_clipping(monkeypatch)
     assert audit("batched", laplace, trials=256)["verdict"] == "failed"
 
 
-def test_too_few_trials_prove_nothing_and_say_so():
-    assert audit("batched", {"privacy.epsilon": 100}, trials=16)["verdict"] == "inconclusive"
+@pytest.mark.parametrize("fault", [half_the_noise, one_seed_across_rounds, non_private_critic])
+def test_faults_are_caught_with_the_device_unit_too(monkeypatch, fault):
+    fault(monkeypatch)
+    assert audit("batched", {"privacy.unit": "device", "deploy.devices_per_site": 1})["verdict"] == "failed"
+
+
+def test_an_audit_too_weak_to_catch_a_fault_says_so(monkeypatch):
+    assert audit("batched", trials=64)["verdict"] == "inconclusive"
+    monkeypatch.setattr("hfmarl.studies.audit.FOLLOW_UP_TIME", 0)
+    assert audit("batched")["verdict"] == "inconclusive"
 
 
 def test_the_bound_follows_clopper_and_pearson():

@@ -255,6 +255,7 @@ def test_a_run_states_its_mechanism(tmp_path, mechanism):
         ({"privacy.uploads": 5}, "never runs out"),
         ({"privacy.shares": [1, 2]}, "16 followers"),
         ({"privacy.shares": [0] + [1] * 15}, "privacy.shares[0]"),
+        (DEVICE | {"privacy.schedule": [{"epsilon": 1, "sites": ["site_0"]}]}, "less noise than the others"),
         (DEVICE | {"privacy.shares": [1] * 16}, "no shares"),
         ({"privacy.schedule": [{"epsilon": 5}]}, "passes the cap"),
         ({"privacy.schedule": [{"epsilon": "off", "sites": ["site_0"]}]}, "would void"),

@@ -53,6 +53,14 @@ def test_following_its_advice_makes_a_budget_workable():
         assert 1 <= plan("--epsilon", 1, "--set", mend)["signal_to_noise"]["ratio"] / signal["workable"] < 1.05
 
 
+def test_a_schedule_shows_in_the_noise_and_the_advice_and_is_not_called_a_guarantee():
+    rule = "--set=privacy.schedule=[{stage='training', epsilon=1}]"
+    scheduled, plain = plan(rule), plan("--epsilon", 1)
+    assert scheduled["scheduled_noise"] == pytest.approx([plain["noise_multiplier"]] * 2)
+    assert scheduled["signal_to_noise"] == pytest.approx(plain["signal_to_noise"])
+    assert "only ε = 4 is guaranteed" in command("privacy", "plan", "wireless", rule).stdout
+
+
 def test_the_words_name_the_unit_and_what_is_not_hidden():
     text = command("privacy", "plan", "wireless").stdout
     assert all(words in text for words in ("any one episode", "ε = 4,", "lasting traits", "67.9%", "10 episodes"))

@@ -91,6 +91,14 @@ def test_the_smallest_epsilon_is_narrowed_down_and_its_settings_are_written(land
 def test_an_epsilon_that_was_lucky_on_the_tables_seeds_is_passed_over(landscape, tmp_path):
     landscape["reward"] = lambda run: rising(run) - 0.005 * (run.seed == 7)
     assert hfmarl.sweep_privacy("wireless", min_reward=0.25, out=tmp_path)["chosen"]["epsilon"] == 4
+    assert (
+        hfmarl.sweep_privacy("wireless", epsilons=[3, 3.1], min_reward=0.25, out=tmp_path)["chosen"]["epsilon"] == 3.1
+    )
+    landscape["reward"] = lambda run: rising(run) - 0.005 * (run.seed > 5)
+    result = hfmarl.sweep_privacy("wireless", epsilons=[2.9, 3], min_reward=0.25, out=tmp_path / "again")
+    assert result["chosen"]["epsilon"] == 6
+    hfmarl.sweep_privacy("wireless", epsilons=[3], out=tmp_path / "again")
+    assert sorted(path.name for path in (tmp_path / "again").rglob("*.toml")) == ["epsilon-3.toml", "epsilon-off.toml"]
 
 
 def test_an_unreachable_target_is_refused_with_the_reason(landscape, tmp_path):

@@ -43,7 +43,7 @@ def sweep(
     epsilons: Annotated[
         list[str] | None, typer.Option("--epsilons", "--epsilon", metavar="LIST", help="Default: 1,2,4,8.")
     ] = None,
-    seeds: Annotated[int, typer.Option(help="Seeds for each ε.")] = 3,
+    seeds: Annotated[int | None, typer.Option(help="Seeds for each ε. Default: 3.")] = None,
     episodes: Annotated[
         int | None, typer.Option(help="Episodes per site, discovery included. Default: those of the settings.")
     ] = None,
@@ -68,8 +68,8 @@ def sweep(
         result = study.sweep_privacy(
             scenario,
             overrides or (),
-            epsilons=listed or study.EPSILONS,
-            seeds=seeds,
+            epsilons=listed if epsilons else study.EPSILONS,
+            seeds=study.SEEDS if seeds is None else seeds,
             episodes=episodes,
             min_reward=min_reward,
             seed=seed,
@@ -116,8 +116,8 @@ def print_sweep(result: Mapping[str, Any], *, as_json: bool) -> None:
 @app.command()
 def audit(
     scenario: Scenario,
-    trials: Annotated[int, typer.Option(help="For each side of the coin and each engine.")] = 4000,
-    seconds: Annotated[float, typer.Option(help="Stop after about this long, with fewer trials.")] = 80.0,
+    trials: Annotated[int | None, typer.Option(help="For each side of the coin and each engine.")] = None,
+    seconds: Annotated[float | None, typer.Option(help="Stop after about this long, with fewer trials.")] = None,
     engine: Annotated[list[str] | None, typer.Option(help="batched or opacus. Default: both.")] = None,
     overrides: Overrides = None,
     seed: Seed = None,
@@ -126,15 +126,15 @@ def audit(
 ) -> None:
     """Attack the real follower code for a lower bound on ε. Exit status 1 if it passes the stated ε."""
     with output.plain_errors():
-        from hfmarl.studies.audit import ENGINES, audit_privacy, describe
+        from hfmarl.studies.audit import ENGINES, SECONDS, TRIALS, audit_privacy, describe
 
         with output.progress_bar() as progress:
             result = audit_privacy(
                 scenario,
                 overrides or (),
                 seed=seed,
-                trials=trials,
-                seconds=seconds,
+                trials=TRIALS if trials is None else trials,
+                seconds=SECONDS if seconds is None else seconds,
                 engines=engine or ENGINES,
                 progress=progress,
             )
@@ -158,6 +158,8 @@ def status(
 
         result = spending.privacy_status(folder)
         text = spending.statement(result, site)
+        if statement and statement.exists():
+            raise UserError(f"{statement} exists already. Choose another --statement.")
         if statement:
             with statement.open("x", encoding="utf-8") as file:
                 file.write(text)
@@ -166,7 +168,7 @@ def status(
         for name, found in () if as_json else result["sites"].items():
             privacy = found["privacy"]
             facts = {"Site": name, "Guarantee": privacy_sentence(privacy, deployed=not result["simulated"])}
-            facts |= {"Schedule": "; ".join(rules) + "."} if (rules := rule_sentences(privacy)) else {}
+            facts |= {"Schedule": "; ".join(rules) + "."} if (rules := rule_sentences(privacy, name)) else {}
             devices = {device: spending.device_sentence(row) for device, row in found["devices"].items()}
             output.print_facts({**facts, "Spent": spending.spent_sentence(found), **devices})
             typer.echo()

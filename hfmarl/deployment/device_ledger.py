@@ -1,7 +1,8 @@
 """A device's ledger on its disk: the guarantee, what is spent and the last noised upload, replaced as one file."""
 
 import logging
-from dataclasses import asdict, dataclass
+import threading
+from dataclasses import asdict, dataclass, replace
 
 from torch import Tensor
 
@@ -12,7 +13,10 @@ from hfmarl.privacy.ledger import Account, Ledger
 from hfmarl.runs import storage
 
 log = logging.getLogger("hfmarl")
-STOPPED = "The device acts, but releases nothing until that file is restored."
+STOPPED = (
+    "The device acts, but releases nothing until the very file that it last wrote is back. "
+    "An older copy would hide what was spent since."
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class DeviceLedger(Ledger):
         self.trusted = False
         """Whether the file was read whole, and nothing has shown it to be out of date."""
         self.problem: str | None = None
+        self._writing = threading.RLock()
 
     def read(self) -> Outgoing | None:
         """Take up what the file says, and return its last upload."""
@@ -68,13 +73,14 @@ class DeviceLedger(Ledger):
 
     def record(self, next_slot: int, outgoing: Outgoing | None = None) -> bool:
         """Nothing is sent unless this has put it on the disk."""
-        if not self.trusted:
-            return False
-        try:
-            self.write(next_slot, outgoing)
-        except UserError as error:
-            self.problem = f"{error} Nothing is released until it can be written."
-            return False
+        with self._writing:
+            if not self.trusted:
+                return False
+            try:
+                self.write(next_slot, outgoing)
+            except UserError as error:
+                self.problem = f"{error} Nothing is released until it can be written."
+                return False
         self.problem = None
         if outgoing:
             log.info("released", extra={"fields": outgoing.upload.model_dump()})
@@ -83,5 +89,9 @@ class DeviceLedger(Ledger):
     def compare_with_head(self, received_to: int) -> None:
         """An old copy of the file would give a device part of its budget back. It cannot bring an episode back."""
         if self.trusted and self.guarantee and self.guarantee.unit == "device" and received_to > self.next_slot:
-            self.trusted = False
+            with self._writing:
+                # Nobody knows what was spent since, so all of it counts as spent.
+                self.accounts[self._site] = replace(self.accounts[self._site], spent=1.0)
+                self.record(received_to)
+                self.trusted = False
             self.problem = f"{self._path} is an old copy: the head has an upload that it does not list. {STOPPED}"

@@ -120,9 +120,9 @@ class Guarantee:
         mu = self.mu * cost**0.5
         return 2 / (pure_epsilon_of(mu) if self.uses_laplace(stage) else mu)
 
-    def noise_multiplier(self, *, releases: int = 1) -> float:
-        """2·√(m·E)/μ by default: for E releases from a batch of training, with equal shares and no schedule."""
-        return float(self.multiplier_for(self.usual_cost * self.parts.mean() / releases))
+    def noise_multiplier(self, *, releases: int = 1, cost: float | None = None) -> float:
+        """2·√(m·E)/μ by default: for E releases from a batch of training, with equal shares, at the usual cost."""
+        return float(self.multiplier_for((cost or self.usual_cost) * self.parts.mean() / releases))
 
     def precisions(self, site: str) -> list[float]:
         """[follower] the usual noise over each follower's own, which is what a head weights its uploads by.

@@ -14,7 +14,9 @@ def in_full(number: float) -> str:
 
 
 def rounded_up(number: float, digits: int = 4) -> float:
-    return float(Context(digits, ROUND_CEILING).create_decimal(repr(number))) if math.isfinite(number) else number
+    return (
+        float(Context(digits, ROUND_CEILING).create_decimal(repr(float(number)))) if math.isfinite(number) else number
+    )
 
 
 def privacy_sentence(privacy: Privacy, *, deployed: bool = False) -> str:
@@ -37,8 +39,21 @@ def not_covered(privacy: Privacy) -> list[str]:
     return [lasting, "what spans several episodes, beyond the larger ε for them", anyone_there, clear]
 
 
-def rule_sentences(privacy: Privacy) -> list[str]:
-    return [f"ε = {in_full(rule['epsilon'])} for each batch{_conditions(rule)}" for rule in privacy.get("schedule", ())]
+def rule_sentences(privacy: Privacy, site: str | None = None) -> list[str]:
+    """The schedule, or the part that concerns one site."""
+    rules = [rule for rule in privacy.get("schedule", ()) if site is None or site in rule.get("sites", [site])]
+    if site is not None:
+        rules = [rule | {"sites": [site]} if "sites" in rule else rule for rule in rules]
+    return [
+        f"ε = {in_full(rule['epsilon'])} for each batch{_conditions(rule)}{_caveat(rule, privacy)}" for rule in rules
+    ]
+
+
+def _caveat(rule: Mapping[str, Any], privacy: Privacy) -> str:
+    """A head has a say in which stage, round and slot an episode falls into."""
+    if privacy["unit"] == "episode" and not rule.keys() & {"stage", "rounds", "slots"}:
+        return ""
+    return f", as planned (only ε = {in_full(privacy['epsilon'])} is guaranteed)"
 
 
 def _conditions(rule: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import to_toml
 from hfmarl.section import validate
 
-MANIFEST = "run.json"
+MANIFEST, STUDY = "run.json", "study.json"
 CHECKPOINTS_KEPT = 2
 SUMMARY_KEYS = {"target", "baselines", "acr", "factors", "bytes", "privacy", "rounds", "agent_steps", "train_seconds"}
 SETTINGS_NOTE = "# A copy of this run's settings, to start another run from. `hfmarl resume` reads run.json.\n\n"
@@ -65,6 +65,8 @@ class Run:
         return settings
 
     def require_existing(self) -> None:
+        if (self.path / STUDY).is_file():
+            raise UserError(f"{self.path} holds a study of many runs. To go on with it, call it again with this `out`.")
         if not self.exists:
             raise UserError(f"{self.path} holds no run: it has no {MANIFEST}. `hfmarl simulate` starts one.")
 

@@ -74,9 +74,7 @@ class Settings(Section):
     def _privacy_fits_the_sites(self) -> Self:
         privacy, followers = self.privacy, self.scenario.agent_count
         if privacy.shares and len(privacy.shares) != followers:
-            raise ValueError(
-                f"privacy.shares lists {len(privacy.shares)} shares, but a site has {followers} followers"
-            )
+            raise ValueError(f"privacy.shares lists {len(privacy.shares)} shares, but a site has {followers} followers")
         if privacy.unit == "device" and self.guarantee and min(self.deploy.devices_per_site, followers) > 1:
             raise ValueError(
                 'privacy.unit = "device" is void where a site has several devices: they exchange raw states, so one '
@@ -91,6 +89,12 @@ class Settings(Section):
             for site in set(rule.sites) - set(names):
                 raise UserError(f"privacy.schedule[{index}] names the site {site!r}. {suggest(site, names)}")
         if guarantee and guarantee.unit == "device":
+            for index, rule in enumerate(self.privacy.schedule):
+                if (rule.sites or rule.slots) and guarantee.cost_of(rule.epsilon) > guarantee.usual_cost:
+                    raise UserError(
+                        f"privacy.schedule[{index}] would give its episodes less noise than the others: by device, "
+                        f"a usual batch has ε = {guarantee.epsilon_for(guarantee.usual_cost):.3g}. Go below that."
+                    )
             slots = range(self.first_training_slot + self.train.episodes)
             for site in names[:-1]:
                 costs = [guarantee.cost(stage, site, slots, batches_before=0) for stage in (*GROUNDWORK, "training")]

@@ -55,6 +55,7 @@ def start(settings: Settings, run: Run, progress: Progress | None = None) -> Run
 def resume(run: PathLike, *, progress: Progress | None = None) -> Run:
     """Go on from a run's latest checkpoint. It ends as it would have without the break."""
     stopped = Run(run)
+    stopped.require_existing()
     if not stopped.finished:
         require_memory(stopped.settings)
         with stopped.locked():

@@ -2,12 +2,12 @@
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from scipy.special import betaincinv, ndtri
+from scipy.special import betaincinv, ndtr, ndtri
 from torch import Tensor
 
 from hfmarl.errors import UserError, suggest
@@ -25,7 +25,9 @@ ENGINES = ("batched", "opacus")
 FALSE_ALARM_CHANCE = 1e-3
 TRIALS, SECONDS = 4000, 80.0
 # The faults that only later rounds show are glaring.
-FOLLOW_UP_TRIALS = 64
+FOLLOW_UP_TRIALS, FOLLOW_UP_TIME = 64, 0.7
+# An upload is a normalised step, which hides a little of the gradient behind it.
+ATTACK_EFFICIENCY = 0.9
 MAX_FOLLOWERS = 1024
 
 
@@ -44,29 +46,18 @@ def audit_privacy(
     Each engine gets `trials` for each side of the coin, or as many as fit in its part of `seconds`.
     """
     settings = load_settings(scenario, overrides, seed)
+    engines = [engines] if isinstance(engines, str) else engines
     guarantee = _require_auditable(settings, trials, seconds, engines)
-    played = changed(settings, {**AUDIT_SETTINGS, "privacy.schedule": []})
-    if guarantee.unit == "device":
-        # The batch that may reveal the most takes the whole budget, which no real run would be allowed.
-        whole = [Rule(stage="training", epsilon=guarantee.epsilon)]
-        played = played.model_copy(update={"privacy": played.privacy.model_copy(update={"schedule": whole})})
     # Each engine and score has two error rates, and either side of its threshold may be called heads.
-    chance = FALSE_ALARM_CHANCE / (len(engines) * len(SCORES) * 4)
+    judge = _Judge(guarantee, FALSE_ALARM_CHANCE / (len(engines) * len(SCORES) * 4))
     results, deadline = dict[str, dict[str, Any]](), time.monotonic() + seconds
     with workers(1):
         for number, engine in enumerate(engines):
             allowed = (deadline - time.monotonic()) / (len(engines) - number)
-            scores, coins = _play(played, engine, trials, allowed, progress or (lambda *_: None))
-            bounds = {name: _bound(games, coins, guarantee, chance) for name, games in scores.items()}
-            count = (len(scores[SCORES[0]]) - 1) * len(coins) // 2
-            results[engine] = {
-                "trials": count,
-                "epsilon_lower_bound": max(bounds.values()),
-                "largest_provable_epsilon": epsilon_from_errors(0, 0, count, guarantee, chance),
-                "scores": bounds,
-            }
+            follow_ups = min(trials, judge.follow_up_trials())
+            results[engine] = judge.result(*_play(settings, engine, trials, follow_ups, allowed, progress))
     bound = max(result["epsilon_lower_bound"] for result in results.values())
-    telling = all(result["largest_provable_epsilon"] > guarantee.epsilon for result in results.values())
+    telling = all(result["conclusive"] for result in results.values())
     return {
         **settings.privacy_summary(),
         "epsilon_lower_bound": bound,
@@ -91,30 +82,71 @@ def _require_auditable(settings: Settings, trials: int, seconds: float, engines:
 
 
 def _play(
-    settings: Settings, engine: str, trials: int, seconds: float, progress: Progress
+    settings: Settings, engine: str, trials: int, follow_ups: int, seconds: float, progress: Progress | None
 ) -> tuple[dict[str, list[Tensor]], Tensor]:
-    """Each score of each game, and the coins. The first game only sets thresholds, and counts as no trial."""
-    started, game, scores, done = time.monotonic(), Game(settings, engine), defaultdict(list), 0
+    """Each score of each game, and the coins. A score's first game only sets its threshold, and is no trial."""
+    started, scores = time.monotonic(), dict[str, list[Tensor]]({name: [] for name in SCORES})
+    # Later rounds show faults of the followers' state, whatever the unit, and a device would have no budget for them.
+    by_episode = {"privacy.unit": "episode", "privacy.uploads": 0, "privacy.schedule": []}
+    game = later = Game(changed(settings, AUDIT_SETTINGS | by_episode), engine)
+    if settings.privacy.unit == "device":
+        # The batch that may reveal the most takes the whole budget, which no real run would be allowed.
+        whole = {"schedule": [Rule(stage="training", epsilon=float(settings.privacy.epsilon))]}
+        played = changed(settings, AUDIT_SETTINGS | {"privacy.schedule": []})
+        game = Game(played.model_copy(update={"privacy": played.privacy.model_copy(update=whole)}), engine)
     per_game = len(game.coins) // 2
-    while done < trials + per_game and (done < 2 * per_game or time.monotonic() - started < seconds):
-        follow_up = done < FOLLOW_UP_TRIALS + per_game and time.monotonic() - started < seconds / 2
-        for name, values in game.scores(follow_up=follow_up).items():
+    for done in range(0, trials + per_game, per_game):
+        spent = (time.monotonic() - started) / seconds
+        if done > per_game and spent > 1:
+            break
+        found = later.scores(follow_up=True) if done < follow_ups + per_game and spent < FOLLOW_UP_TIME else {}
+        if game is not later or not found:
+            found |= game.scores(follow_up=False)
+        for name, values in found.items():
             scores[name].append(values)
-        progress(f"Auditing the {engine} engine", min(done, trials), trials)
-        done += per_game
+        if progress:
+            progress(f"Auditing the {engine} engine", min(done, trials), trials)
     return scores, game.coins
 
 
-def _bound(games: Sequence[Tensor], coins: Tensor, guarantee: Guarantee, chance: float) -> float:
-    if len(games) < 2:
-        return 0.0
-    threshold, guesses = games[0].mean(), torch.stack(list(games[1:]))
-    trials = guesses[:, coins].numel()
-    missed, imagined = int((guesses[:, coins] <= threshold).sum()), int((guesses[:, ~coins] > threshold).sum())
-    return max(
-        epsilon_from_errors(missed, imagined, trials, guarantee, chance),
-        epsilon_from_errors(trials - missed, trials - imagined, trials, guarantee, chance),
-    )
+@dataclass(frozen=True)
+class _Judge:
+    guarantee: Guarantee
+    chance: float
+    """That any one Clopper–Pearson bound is wrong."""
+
+    def result(self, scores: Mapping[str, Sequence[Tensor]], coins: Tensor) -> dict[str, Any]:
+        """It is conclusive if halved noise would have shown in one upload, and a glaring leak in later rounds."""
+        bounds = {name: self._bound(games, coins) for name, games in scores.items()}
+        trials, follow_ups = (max(len(scores[name]) - 1, 0) * len(coins) // 2 for name in (SCORES[0], SCORES[-1]))
+        # Laplace noise pays for an L1 norm, which is spread too thinly for any number of trials to show a factor of 2.
+        error_rate = 0.5 if self.guarantee.pure else float(ndtr(-ATTACK_EFFICIENCY * self.guarantee.mu))
+        return {
+            "trials": trials,
+            "epsilon_lower_bound": max(bounds.values()),
+            "conclusive": self._refutes(error_rate, trials) and self._refutes(0.0, follow_ups),
+            "scores": bounds,
+        }
+
+    def follow_up_trials(self) -> int:
+        """Enough to refute ε twice over, if the coin is always guessed."""
+        counts = (FOLLOW_UP_TRIALS * 2**doubling for doubling in range(20))
+        return next((count for count in counts if self._refutes(0.0, count // 2)), FOLLOW_UP_TRIALS)
+
+    def _refutes(self, error_rate: float, trials: int) -> bool:
+        errors = round(error_rate * trials)
+        return epsilon_from_errors(errors, errors, trials, self.guarantee, self.chance) > self.guarantee.epsilon
+
+    def _bound(self, games: Sequence[Tensor], coins: Tensor) -> float:
+        if len(games) < 2:
+            return 0.0
+        threshold, guesses = games[0].mean(), torch.stack(list(games[1:]))
+        trials = guesses[:, coins].numel()
+        missed, imagined = int((guesses[:, coins] <= threshold).sum()), int((guesses[:, ~coins] > threshold).sum())
+        return max(
+            epsilon_from_errors(missed, imagined, trials, self.guarantee, self.chance),
+            epsilon_from_errors(trials - missed, trials - imagined, trials, self.guarantee, self.chance),
+        )
 
 
 def epsilon_from_errors(missed: int, imagined: int, trials: int, guarantee: Guarantee, chance: float) -> float:
@@ -135,7 +167,13 @@ def describe(audit: Mapping[str, Any]) -> dict[str, str]:
     verdicts = {
         "passed": f"Passed: no attack did better than {claim} allows. An audit can refute a guarantee, never prove it.",
         "failed": f"FAILED: an attack did better than {claim} allows. Do not rely on it.",
-        "inconclusive": f"Inconclusive: so few trials could not refute {claim}. Raise --trials and --seconds.",
+        "inconclusive": f"Inconclusive: no attack refuted {claim}, but halved noise, or a leak in a "
+        "later round, might not have shown. "
+        + (
+            "With Laplace noise, only gross faults show."
+            if audit["delta"] == 0
+            else "Raise --trials and --seconds, or audit the same code at an ε from 1 to 8."
+        ),
     }
     engines = {
         engine: f"ε ≥ {result['epsilon_lower_bound']:.2f} from {result['trials']:,} trials a side ("

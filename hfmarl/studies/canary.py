@@ -114,11 +114,10 @@ class Game:
         plant = _ScriptedPlant(self._link, self._secret)
         followers, direction = self._followers(plant), self._direction
         first = self._upload(followers, plant, 0)
-        assert first is not None
         found = [first * direction, first * (direction - direction.mean(0))]
         for number, plant.record in enumerate((self._quiet, self._loud) if follow_up else (), 1):
-            if (later := self._upload(followers, plant, number)) is not None:
-                found.append((first - later if plant.record is self._quiet else later) * direction)
+            later = self._upload(followers, plant, number)
+            found.append((first - later if plant.record is self._quiet else later) * direction)
         return {name: products.sum((1, 2)) for name, products in zip(SCORES, found, strict=False)}
 
     def _followers(self, plant: _ScriptedPlant) -> Followers:
@@ -145,8 +144,8 @@ class Game:
         heads, tails = sums.unflatten(0, (self._copies, -1))[:2]
         return (heads - tails) * torch.tensor(guarantee.precisions(""))[:, None]
 
-    def _upload(self, followers: Followers, plant: _ScriptedPlant, number: int) -> Tensor | None:
-        """[copy, follower, weight] with each segment's step size taken out; None once the budget is spent."""
+    def _upload(self, followers: Followers, plant: _ScriptedPlant, number: int) -> Tensor:
+        """[copy, follower, weight] with each segment's step size taken out."""
         everyone, schema = torch.arange(len(followers.weights)), self._schema
         sent = [segment for segment in schema.segments if segment.scope != "personal"]
         weights = {segment.name: self._weights[segment.place].expand(len(everyone), -1) for segment in sent}
@@ -159,7 +158,5 @@ class Game:
         else:
             noise = training.gradient_noise(self._settings.seed, self._batches)
             upload = followers.update(slots, learning=everyone >= 0, progress=0.0, noise=noise)
-        if not len(upload.followers):
-            return None
         parts = [torch.nn.functional.normalize(part) * part.shape[1] ** 0.5 for part in upload.segments.values()]
         return torch.cat(parts, 1).unflatten(0, (self._copies, -1))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
 from hfmarl.errors import UserError
@@ -19,6 +20,8 @@ NOISE_RANGE = (1e-6, 1e12)
 TYPICAL_SIGNAL = 0.05
 WORKABLE_RATIO = 0.15
 SMALLEST_DELTA = 1e-300
+LARGE_DELTA = 1e-3
+SAMPLED_BATCHES = 400
 
 
 def plan_privacy(
@@ -37,20 +40,30 @@ def plan_privacy(
     if not 1 <= episodes <= MAX_EPISODES:
         raise UserError(f"episodes = {episodes}: should be from 1 to {MAX_EPISODES:,}.")
     given = {f"privacy.{name}": value for name, value in (("epsilon", epsilon), ("delta", delta)) if value is not None}
-    settings = changed(load_settings(scenario, overrides), given)
+    settings = load_settings(scenario, overrides)
+    if settings.privacy.mechanism == "laplace" and delta == 0:
+        del given["privacy.delta"]
+    settings = changed(settings, given)
     if noise is not None:
-        fixed = {*given, *dict(override_pairs(overrides))}
+        pairs = dict(override_pairs(overrides))
+        fixed = {*given, *pairs, *(f"privacy.{key}" for key in pairs.get("privacy", ()))}
         settings = _with_noise(settings, noise, epsilon="privacy.epsilon" in fixed, delta="privacy.delta" in fixed)
     privacy, guarantee = settings.privacy_summary(), settings.guarantee
     if guarantee is None:
         return privacy
     if noise is not None:
-        privacy["noise_multiplier"] = noise
+        privacy["noise_multiplier"] = float(noise)
+    costs = _training_costs(settings, guarantee)
+    if guarantee.schedule:
+        passes = settings.train.passes
+        privacy["scheduled_noise"] = [
+            guarantee.noise_multiplier(releases=passes, cost=end(costs)) for end in (max, min)
+        ]
     return {
         **privacy,
         "attacker": _attacker(guarantee),
         "several_episodes": _several_episodes(guarantee, episodes),
-        "signal_to_noise": _signal_to_noise(settings, guarantee),
+        "signal_to_noise": _signal_to_noise(settings, guarantee, fmean(costs)),
     }
 
 
@@ -100,14 +113,24 @@ def _several_episodes(guarantee: Guarantee, episodes: int) -> dict[str, float]:
     }
 
 
-def _signal_to_noise(settings: Settings, guarantee: Guarantee) -> dict[str, Any]:
+def _training_costs(settings: Settings, guarantee: Guarantee) -> list[float]:
+    """Of batches from all over training, at each source site."""
+    first, size = settings.first_training_slot, settings.train.episodes
+    return [
+        guarantee.cost("training", site.name, range(first + n * size, first + (n + 1) * size), batches_before=n)
+        for n in range(0, settings.batches, -(-settings.batches // SAMPLED_BATCHES))
+        for site in settings.sources
+    ]
+
+
+def _signal_to_noise(settings: Settings, guarantee: Guarantee, cost: float) -> dict[str, Any]:
     """Of one batch's gradient for the actor's direct layer, once heads have averaged it. Discovery may raise it."""
     scenario, train, sites = settings.scenario, settings.train, len(settings.sources)
     variables, actions, context = scenario.sizes
     weights = actions * (scenario.slots_within(1) * variables + context + len(scenario.factor_ranges) + 1)
     scope = settings.federation.segments.actor_direct
     averaged = {"shared": sites * scenario.agent_count, "role": sites, "personal": 1}[scope]
-    noise = guarantee.noise_multiplier(releases=train.passes) * math.sqrt(weights / averaged)
+    noise = guarantee.noise_multiplier(releases=train.passes, cost=cost) * math.sqrt(weights / averaged)
     if guarantee.pure:
         # A gradient that fills an L1 ball is about √weights shorter.
         noise *= math.sqrt(2 * weights)
@@ -135,7 +158,12 @@ def describe(plan: Mapping[str, Any]) -> dict[str, str]:
         ", with equal shares; a smaller share has more." if "shares" in plan else "."
     )
     if rules := rule_sentences(plan):
-        facts["Schedule"] = "; ".join(rules) + "."
+        least, most = plan["scheduled_noise"]
+        facts["Schedule"] = f"{'; '.join(rules)}. With it, the noise in training is {least:.4g} to {most:.4g}."
+    if plan["delta"] > LARGE_DELTA:
+        facts["Warning"] = (
+            "δ is roughly the chance that ε fails to hold. One this large protects little; 1e-5 is usual."
+        )
     facts["Attacker"] = (
         f"Told that one {unit} held one of two records, and knowing all else, an attacker guesses right at most "
         f"{_percent(attacker['best_guess'])} of the time, against 50% for a coin. One who allows "

@@ -22,8 +22,8 @@ def privacy_status(folder: PathLike) -> dict[str, Any]:
     """By site, for a device's bundle, a deployment's folder or a simulated run. It changes nothing."""
     folder = Path(folder)
     if Run(folder).exists:
-        if any(folder.parent.glob(f"*/{MANIFEST}")):
-            return privacy_status(folder.parent)
+        if Run(folder).finished and "round_trip_seconds" in Run(folder).summary:
+            raise UserError(f"{folder} holds a deployment's results. Its ledgers are in the folder of its bundles.")
         return _of_run(Run(folder))
     if not (folder / MANIFEST).is_file() and not any(folder.glob(f"*/{MANIFEST}")):
         raise UserError(f"{folder} is not a device's bundle, a deployment's folder or a run, so it has no ledger.")
@@ -43,6 +43,8 @@ def _of_site(devices: list[DeviceBundle]) -> dict[str, Any]:
     for device in devices:
         if device.settings.privacy_summary() != settings.privacy_summary():
             raise UserError(f"{device.name} and {devices[0].name} hold different privacy settings, which voids ε.")
+        if device.name in rows:
+            raise UserError(f"{device.folder} is one of two copies of {device.name}. Move the one not in use away.")
         ledger = DeviceLedger(device)
         ledger.open()
         rows[device.name] = _row(ledger, device.site, len(device.agents), ledger.problem)
@@ -72,9 +74,9 @@ def _row(ledger: Ledger, site: str, followers: int, problem: str | None) -> dict
 
 
 def _site(settings: Settings, devices: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """Where a ledger is unread or elsewhere, all that is known is the cap."""
+    """Where a ledger is unread or elsewhere, all that is known is the cap. An unused one may have a copy at work."""
     guarantee, rows = settings.guarantee, devices.values()
-    complete = sum(row["followers"] for row in rows if not row["problem"]) == settings.scenario.agent_count
+    complete = sum(row["followers"] for row in rows if row["spent_slots"]) == settings.scenario.agent_count
     spent = None
     if guarantee:
         spent = guarantee.epsilon_for(max(row["budget_spent"] for row in rows) if complete else 1.0)
@@ -88,12 +90,14 @@ def spent_sentence(site: Mapping[str, Any]) -> str:
     unit = "any one episode" if site["privacy"]["unit"] == "episode" else "the device"
     if site["complete"]:
         return f"So far, {unit} has cost at most ε = {epsilon}."
-    return f"Not every ledger of the site could be read here, so the whole ε = {epsilon} for {unit} counts as spent."
+    return f"Some of its ledgers are unused or not readable here, so all of ε = {epsilon} for {unit} counts as spent."
 
 
 def device_sentence(row: Mapping[str, Any]) -> str:
     if row["problem"]:
         return row["problem"]
+    if not row["spent_slots"]:
+        return "Never used in this folder. If the device runs on another host, its ledger is there."
     counts = f"{row['uploads']:,} uploads and {row['surveys']:,} surveys, from slots below {row['spent_slots']:,}."
     return counts + " Its budget has run out: it acts, and uploads no more." * row["exhausted"]
 
@@ -108,9 +112,12 @@ def statement(status: Mapping[str, Any], site: str | None = None) -> str:
 
 def _statement(name: str, site: Mapping[str, Any], *, simulated: bool) -> str:
     privacy = site["privacy"]
-    source = "a simulation; no real data was used" if simulated else "the devices' own ledgers"
+    source = "a simulation; no real data was used" if simulated else "the ledgers in the devices' bundles"
     sections = {
-        "Guarantee": [wording.privacy_sentence(privacy, deployed=not simulated), *wording.rule_sentences(privacy)],
+        "Guarantee": [
+            wording.privacy_sentence(privacy, deployed=not simulated),
+            *wording.rule_sentences(privacy, name),
+        ],
         "Spent": [spent_sentence(site), *(f"{key}: {device_sentence(row)}" for key, row in site["devices"].items())],
     }
     if privacy["epsilon"] is not None:
@@ -122,7 +129,7 @@ def _statement(name: str, site: Mapping[str, Any], *, simulated: bool) -> str:
         sections["What it assumes"] = [
             "the site's devices trust each other, and run hfmarl with the settings in their bundles",
             "episodes fit their slots, and crashes and lost links do not depend on what an episode holds",
-            *["no device's ledger is replaced by an older copy"] * (privacy["unit"] == "device"),
+            "the ledgers read here are those that the devices use, and none was replaced by an older copy",
         ]
     lines = [
         f"Privacy statement for the site {name!r}",

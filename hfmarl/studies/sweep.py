@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field
 
 from hfmarl.errors import UserError
@@ -56,7 +57,7 @@ def sweep_privacy(
     """
     settings = load_settings(scenario, overrides, seed)
     episodes = settings.episodes_per_site if episodes is None else episodes
-    asked = {"epsilons": list(epsilons), "seeds": seeds, "episodes": episodes, "min_reward": min_reward}
+    asked = {"epsilons": np.ravel(epsilons).tolist(), "seeds": seeds, "episodes": episodes, "min_reward": min_reward}
     folder = Path(out) if out is not None else new_folder(settings, "sweep")
     return run_sweep({"settings": settings.model_dump(), **asked}, folder, progress)
 
@@ -169,16 +170,19 @@ class _Search:
     def smallest_that_meets(self) -> dict[str, Any] | None:
         """Narrow down on the table's seeds. From there up, take the first ε at which every fresh seed meets it."""
         self._narrow()
-        blocks = itertools.count(2)
-        for epsilon in self.private:
+        blocks, extensions, epsilon = itertools.count(2), EXTENSIONS, 0.0
+        while True:
+            if epsilon == self.private[-1]:
+                # Only an ε that was a near miss is worth doubling again.
+                if not (extensions and self.point(epsilon).meets(self._target) and self._add(2 * epsilon)):
+                    return None
+                extensions -= 1
+            epsilon = next(larger for larger in self.private if larger > epsilon)
             if self.point(epsilon).meets(self._target):
-                seeds = self.seeds(next(blocks))
-                fresh = _Point(
-                    epsilon, self.point(epsilon).settings, self._rewards(self.point(epsilon).settings, seeds)
-                )
+                seeds, settings = self.seeds(next(blocks)), self.point(epsilon).settings
+                fresh = _Point(epsilon, settings, self._rewards(settings, seeds))
                 if fresh.meets(self._target) and min(fresh.finished) >= self._target:
                     return {**fresh.summary(), "seeds": seeds}
-        return None
 
     def _narrow(self) -> None:
         extensions, bisections = EXTENSIONS, BISECTIONS
@@ -191,4 +195,16 @@ class _Search:
                 epsilon, bisections = math.sqrt(tried[first - 1] * tried[first]), bisections - 1
             else:
                 epsilon, extensions = tried[0] / 2 if first == 0 else tried[-1] * 2, extensions - 1
-            self.point(min(max(float(f"{epsilon:.2g}"), EPSILON_RANGE[0]), EPSILON_RANGE[1]))
+            if not self._add(epsilon):
+                return
+
+    def _add(self, epsilon: float) -> bool:
+        """False for an ε that has been tried, or that the settings do not allow."""
+        epsilon = float(f"{epsilon:.2g}")
+        try:
+            at_epsilon(self._sweep.settings, epsilon)
+        except UserError:
+            return False
+        is_new = epsilon not in self._points
+        self.point(epsilon)
+        return is_new

@@ -18,6 +18,9 @@ COLUMNS = ("epsilon", "reward", "low", "high", "batch", "rounds", "actor_step", 
 
 
 def write_sweep(folder: Path, summary: Mapping[str, Any], tuned: Mapping[float | str, Settings]) -> None:
+    # An earlier sweep in this folder may have had other options.
+    for stale in (*folder.glob("tuned/epsilon-*.toml"), folder / "settings.toml"):
+        stale.unlink(missing_ok=True)
     for epsilon, settings in tuned.items():
         name = epsilon if isinstance(epsilon, str) else in_full(epsilon)
         storage.write_atomically(folder / "tuned" / f"epsilon-{name}.toml", to_toml(settings))

@@ -15,7 +15,7 @@ MAX_DOUBLINGS = 3
 SMALLEST_BATCH = 32
 # Sampling noise is spread over about this many weights or more, and privacy noise is in each of them.
 FEWEST_WEIGHTS = 100
-GLANCE_DIVISOR = 4
+EVALUATION_DIVISOR = 4
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ def stand_in(settings: Settings) -> Settings:
         small = min(batch, 2 * small)
     share, epsilon = small / batch, guarantee.epsilon_for_group(batch / small)
     rules = [
-        rule.model_dump() | {"epsilon": min(guarantee.epsilon_for_group(batch / small, rule.epsilon), epsilon)}
+        rule.model_dump()
+        | {"epsilon": min(max(guarantee.epsilon_for_group(batch / small, rule.epsilon), rule.epsilon), epsilon)}
         for rule in settings.privacy.schedule
     ]
     return changed(
@@ -105,6 +106,6 @@ def stand_in(settings: Settings) -> Settings:
             "discovery.episodes": max(8, round(settings.discovery.episodes * share)),
             "discovery.factor_episodes": math.ceil(settings.discovery.factor_episodes * share),
             "adapt.episodes": math.ceil(settings.adapt.episodes * share),
-            "simulation.evaluation_steps": -(-settings.simulation.evaluation_steps // GLANCE_DIVISOR),
+            "simulation.evaluation_steps": -(-settings.simulation.evaluation_steps // EVALUATION_DIVISOR),
         },
     )

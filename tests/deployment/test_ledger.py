@@ -115,6 +115,7 @@ def test_an_old_copy_of_a_devices_ledger_stops_releases(tmp_path):
     rig.received_to = received_to
     assert_acts_in_silence(rig)
     assert "old copy" in rig.problems()
+    assert hfmarl.privacy_status(folder)["sites"]["site_0"]["epsilon_spent"] == 4
 
 
 def test_a_second_process_on_the_same_folder_is_refused(tmp_path):
@@ -148,13 +149,16 @@ def test_status_reads_what_was_spent_and_writes_the_statement(tmp_path):
     assert sites[name]["epsilon_spent"] == pytest.approx(
         epsilon_of(mu=0.924931 * (uploads / 5) ** 0.5, delta=1e-5), 1e-4
     )
-    assert (uploads >= 1, sites["site_1"]["epsilon_spent"]) == (True, 0)
+    # The other site's bundle might be at work on another host.
+    assert (1 <= uploads < 5, sites["site_1"]["epsilon_spent"]) == (True, 4)
     words = ["privacy", "status", folder, "--site", name, "--statement", tmp_path / "statement.txt"]
     assert command(*words).exit_code == 0
     text = (tmp_path / "statement.txt").read_text(encoding="utf-8")
     assert all(part in text for part in (name, "over the whole run", "ε = 4, δ = 1e-05", "What is not hidden"))
     assert "site_1" not in text
-    assert command(*words).exit_code == 2
+    assert "exists already" in command(*words).stderr
+    shutil.copytree(folder / "device-0-0", folder / "device-0-0.bak")
+    assert "two copies" in command("privacy", "status", folder).stderr
 
 
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:-9])])
@@ -164,6 +168,6 @@ def test_a_ledger_that_cannot_be_read_counts_as_spent(tmp_path, damage):
     result = command("privacy", "status", folder, "--json")
     sites = json.loads(result.stdout)["sites"]
     assert (result.exit_code, "ledger.safetensors" in result.stderr) == (2, True)
-    assert (sites["site_0"]["epsilon_spent"], sites["site_1"]["epsilon_spent"]) == (4, 0)
+    assert (sites["site_0"]["epsilon_spent"], sites["site_0"]["complete"]) == (4, False)
     assert hfmarl.privacy_status(folder / "device-1-0")["sites"]["site_1"]["epsilon_spent"] == 4
     assert "Ledgers are in the devices" in command("privacy", "status", folder / "head-0").stderr
