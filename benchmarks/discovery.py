@@ -5,6 +5,7 @@ python benchmarks/discovery.py [masks] [scenarios] [size] [--seeds 5] [--first-s
 
 import argparse
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -55,7 +56,11 @@ def size(folder, seed):
     print("| Rows | State variables | File MB | F1 | Wall s | CPU s | Peak MB |\n|---|---|---|---|---|---|---|")
     for variables in (6, 25):
         system = System(replace(FAMILIES["non-linear"], variables=variables), seed)
-        log, graph = system.write(folder, 1_002_000)
+        # In another process, for a child's peak memory starts from its parent's.
+        writer = multiprocessing.get_context("fork").Process(target=system.write, args=(folder, 1_002_000))
+        writer.start()
+        writer.join()
+        log, graph = folder / "log.csv", folder / "edges.csv"
         started = time.perf_counter()
         command = [sys.executable, "-m", "hfmarl", "discover", log, "--graph", graph, "--json"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:

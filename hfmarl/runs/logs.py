@@ -1,5 +1,8 @@
 """A user's log: one row for each agent and step, read into validated columns."""
 
+import shlex
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +19,7 @@ REQUIRED = ("site", "episode", "step", "agent", "action", "reward")
 MAX_VARIABLES = 64
 MAX_CELLS = 100_000_000
 MAX_LABELS = 64
+MAX_WORDS = 10_000
 NO_VALUE = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"})
 TRUTHS = {"false": "0", "true": "1"}
 # Words in more of a column's cells than this are labels beside numbered ones, such as idle, 1, 2. Fewer are slips.
@@ -106,6 +110,9 @@ def read_log(path: str | Path, *, ignore: Sequence[str] = ()) -> Log:
         empty = np.isnan(read.values) & ((following >= 0) | (name in variables))
         if empty.any():
             notes.append(f"{name} has no value on {on_lines(line[empty])}. Such rows count as gaps.")
+    for name, labels in {"site": sites, **{name: read.labels for name, read in columns.items()}}.items():
+        if alike := _look_alikes(labels):
+            notes.append(f"{name} has values that look alike, and they count as different: {listing(alike)}.")
     if table.columns[0] == "":
         notes.append("The first column has no name, and was left out.")
     action, reward = columns.pop("action"), columns.pop("reward")
@@ -146,6 +153,13 @@ def _data_rows(table: Table, chunk: pd.DataFrame) -> pd.DataFrame:
     return chunk
 
 
+def _look_alikes(labels: Sequence[str]) -> list[str]:
+    """They are not merged, for case can carry meaning, as in a traffic light's G and g."""
+    plain = [unicodedata.normalize("NFKC", label).casefold().rstrip(".") for label in labels]
+    counts = Counter(plain)
+    return [repr(label) for label, key in zip(labels, plain, strict=True) if counts[key] > 1]
+
+
 def _following(episode: Indices, step: Indices, agent: Indices) -> tuple[Indices, Indices]:
     """Each row's next row, and the rows after which steps are missing."""
     order = np.lexsort((step, agent, episode))
@@ -168,25 +182,21 @@ class _Cells:
         self._words: dict[str, int] = {}
 
     def add(self, cells: pd.Series) -> None:
-        if pd.api.types.is_numeric_dtype(cells):
-            self._numbers.append(cells.to_numpy(np.float64, copy=True))
-        else:
-            codes, distinct = pd.factorize(cells)
-            # The code of an empty cell is -1, which picks the last entry.
-            if self._name in IDS:
-                texts = [*(identifier(str(cell)) for cell in distinct), ""]
-                numbers = np.full(len(texts), np.nan)
-            else:
-                texts = [*(tidy(str(cell)) for cell in distinct), ""]
-                numbers = self._table.numbers(TRUTHS.get(text.lower(), text) for text in texts)
-            words = np.full(len(texts), -1)
-            for place in np.flatnonzero(np.isnan(numbers)):
-                if texts[place]:
-                    words[place] = self._words.setdefault(texts[place], len(self._words))
-            rows = np.flatnonzero(words[codes] >= 0)
-            self._numbers.append(numbers[codes])
-            self._word_rows.append(rows + self._rows)
-            self._word_codes.append(words[codes][rows])
+        is_id = self._name in IDS
+        values = np.full(len(cells), np.nan) if is_id else self._table.plain_numbers(cells)
+        if len(rows := np.flatnonzero(np.isnan(values) & cells.notna())):
+            codes, distinct = pd.factorize(cells.iloc[rows])
+            texts = [(identifier if is_id else tidy)(str(cell)) for cell in distinct]
+            if not is_id:
+                values[rows] = self._table.numbers(TRUTHS.get(text.lower(), text) for text in texts)[codes]
+            worded = np.isnan(values[rows]) & np.array([bool(text) for text in texts])[codes]
+            used, codes = np.unique(codes[worded], return_inverse=True)
+            words = np.array([self._words.setdefault(texts[code], len(self._words)) for code in used], np.int64)
+            self._word_rows.append(rows[worded] + self._rows)
+            self._word_codes.append(words[codes])
+            if not is_id and len(self._words) > MAX_WORDS:
+                raise self._too_many_labels(cells.index[rows[worded]].to_numpy())
+        self._numbers.append(values)
         self._rows += len(cells)
 
     def ids(self, line: Indices) -> tuple[tuple[str, ...], Indices]:
@@ -206,7 +216,9 @@ class _Cells:
         rows, codes = np.concatenate(self._word_rows), np.concatenate(self._word_codes)
         if (huge := np.abs(values) > 1e100).any():
             raise self._error(line[huge], "is infinite, or beyond 1e100. Correct or empty these cells.")
-        worded = np.array([word.lower() not in NO_VALUE for word in words], bool)[codes]
+        # "none" beside numbered actions is an action.
+        no_value = NO_VALUE - {"none"} if self._name == "action" else NO_VALUE
+        worded = np.array([word.lower() not in no_value for word in words], bool)[codes]
         numbered = ~np.isnan(values)
         if not worded.any():
             if not numbered.any():
@@ -219,17 +231,21 @@ class _Cells:
             examples = listing(repr(words[code][:30]) for code in pd.unique(codes[worded]))
             raise self._error(line[rows[worded]], f"is not a number: {examples}. Correct or empty these cells.")
         if not few:
-            raise self._error(
-                line[rows[:1]],
-                f"holds text such as {words[0][:30]!r}, with more than {MAX_LABELS} different values. "
-                f"Write it as plain numbers, or remove the column (--ignore {self._name}).",
-            )
+            raise self._too_many_labels(line[rows])
         values[numbered] = len(words) + np.searchsorted(numbers, values[numbered])
         values[rows] = codes
         filled = ~np.isnan(values)
         names = [*words, *(f"{number:.15g}" for number in numbers)]
         labels, values[filled] = _sorted_labels(names, values[filled].astype(np.int64))
         return Column(values, labels)
+
+    def _too_many_labels(self, lines: Indices) -> UserError:
+        mend = "" if self._name in REQUIRED else f", or leave the column out with --ignore {shlex.quote(self._name)}"
+        return self._error(
+            lines,
+            f"is not a number: it holds over {MAX_LABELS} different texts, such as {next(iter(self._words))[:30]!r}. "
+            f"Write plain numbers or fewer labels{mend}.",
+        )
 
     def _error(self, lines: Indices, complaint: str) -> UserError:
         return UserError(f"{self._table.path}, {on_lines(lines)}: {self._name} {complaint}")

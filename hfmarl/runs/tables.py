@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,9 +38,9 @@ def on_lines(lines: NDArray[np.int64]) -> str:
 
 def tidy(cell: str) -> str:
     """A cell on one line, with nothing that a terminal would obey, and without the marks that force text in Excel."""
-    text = " ".join(re.sub(r"[\u200b\ufeff]", "", cell).split())
+    text = " ".join(re.sub(r"[\u200b\ufeff]", "", unicodedata.normalize("NFC", cell)).split())
     text = re.sub(r'^="(.*)"$', r"\1", text)
-    return "".join(letter if letter.isprintable() else "\ufffd" for letter in text)
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]", "\ufffd", text)
 
 
 def identifier(cell: str) -> str:
@@ -104,6 +105,15 @@ class Table:
             f"Name every column, and put quotes around any cell that holds {self.separator!r}."
         )
 
+    def plain_numbers(self, cells: pd.Series) -> NDArray[np.float64]:
+        """The quick way for a column with some text in it. NaN for any cell that needs a closer look."""
+        if pd.api.types.is_numeric_dtype(cells):
+            return cells.to_numpy(np.float64, copy=True)
+        text = cells.astype(str)
+        if self.decimal == ",":
+            text = text.str.replace(".", "?").str.replace(",", ".")
+        return np.array(pd.to_numeric(text, errors="coerce"), dtype=np.float64)
+
     def numbers(self, cells: Iterable[str]) -> NDArray[np.float64]:
         """Tidy cells as numbers, or NaN for those that are none."""
         marks = {",": r". '’", ".": r", '’"}[self.decimal]
@@ -135,11 +145,10 @@ def open_table(path: Path, required: Sequence[str], mend: str) -> Table:
         raise UserError(f"{path} is empty. {mend}")
 
     def cells(line: str, separator: str) -> list[str]:
-        row = next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
-        return [tidy(cell) for cell in row]
+        return next(csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), [])
 
     candidates = [
-        (number, separator, cells(line.lstrip("#"), separator))
+        (number, separator, [tidy(cell) for cell in cells(line.lstrip("#"), separator)])
         for number, line in enumerate(lines[:TITLE_LINES], 1)
         for separator in SEPARATORS
     ]
@@ -153,7 +162,7 @@ def open_table(path: Path, required: Sequence[str], mend: str) -> Table:
     columns = tuple(name.lower() if restyled else name for name in header)
     if twice := [name for name, count in Counter(filter(None, columns)).items() if count > 1]:
         raise UserError(f"{path}, line {number}: more than one column is named {listing(twice)}. Rename or remove one.")
-    body = [cell for line in lines[number:] for cell in cells(line, separator)]
+    body = [cell.strip() for line in lines[number:] for cell in cells(line, separator)]
     return Table(path, encoding, separator, _decimal_mark(body, separator), number, columns)
 
 

@@ -13,6 +13,7 @@ from hfmarl.causal.logged.sample import BLOCKS, ROWS_PER_UNIT, Sample
 from hfmarl.causal.logged.screening import Screen
 from hfmarl.causal.logged.search import Search
 from hfmarl.causal.masks import ACTION, NEIGHBOUR, REWARD, SITE, Masks
+from hfmarl.errors import UserError
 from hfmarl.runs.logs import Column, Indices
 from hfmarl.runs.tables import listing
 from hfmarl.runs.transitions import Transitions
@@ -28,6 +29,7 @@ MAX_SITES = 100
 MAX_ROLES = 250
 LABELS_SEARCHED = 7
 FEW_TRANSITIONS = 5000
+FEW_STEPS = 60
 # The logging policy leaves less than this share of the action's variance to chance.
 NO_EXPLORATION = 0.02
 POLICY_INPUTS = 6
@@ -56,6 +58,8 @@ def find_masks(transitions: Transitions, seed: int, progress: Progress) -> Findi
         notes.append(f"The sample holds {MAX_SITES} of the {len(log.sites):,} sites.")
     if len(rows) < FEW_TRANSITIONS:
         notes.append(f"With under {FEW_TRANSITIONS:,} transitions, weak causes are likely to be missed.")
+    elif (steps := len(np.unique(sample.moment))) < FEW_STEPS:
+        notes.append(f"With {steps} steps in all, causes that all agents share are likely to be missed.")
 
     effects = {**log.states, REWARD: log.reward}
     names = [cause.name for cause in sample.causes]
@@ -125,6 +129,11 @@ def _choose(transitions: Transitions, random: np.random.Generator) -> Indices:
     if len(log.sites) > MAX_SITES:
         sites = np.unique(log.site[rows])
         rows = rows[np.isin(log.site[rows], random.permutation(sites)[:MAX_SITES])]
+        if len(rows) < 2 * BLOCKS:
+            raise UserError(
+                f"{log.path} has too little data for each site: {MAX_SITES} of its {len(log.sites):,} sites give "
+                f"{len(rows)} transitions, and {2 * BLOCKS} are needed. Check the site column, or log more steps."
+            )
     # Many transitions of some agents, and not a few of each: then agents may differ without misleading the tests.
     agents = random.permutation(len(log.agents))
     enough = np.searchsorted(np.bincount(log.agent[rows], minlength=len(agents))[agents].cumsum(), wanted) + 1
@@ -137,7 +146,7 @@ def _sample(transitions: Transitions, columns: dict[str, Column], seed: int) -> 
     rows = _choose(transitions, random)
     block = np.repeat(random.permutation(BLOCKS), len(rows) // BLOCKS)
     agent, site = log.agent[rows], log.site[rows]
-    degree = np.diff(transitions.adjacency.indptr)[agent].astype(np.int64)
+    degree = transitions.neighbours(rows)[1]
     role = agent if len(np.unique(agent)) * ROWS_PER_UNIT <= len(rows) else degree
     order = np.lexsort((site, role, degree))
     rows, block, site, role = rows[order], block[order], site[order], role[order]
@@ -155,4 +164,4 @@ def _sample(transitions: Transitions, columns: dict[str, Column], seed: int) -> 
         basis = standardised(indicators(site))
         causes.append(site_cause := Cause(SITE, site.astype(np.float32)[None], basis, basis[:8], basis[:8]))
     role = np.cumsum(np.diff(role, prepend=role[0]) != 0)
-    return Sample(causes, site_cause, present, role, site, block), rows
+    return Sample(causes, site_cause, present, role, site, block, transitions.moment[rows]), rows

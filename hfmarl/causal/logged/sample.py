@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array
 
-from hfmarl.causal.logged.causes import Cause, Indices, Rows, standardised
+from hfmarl.causal.logged.causes import Cause, Indices, Rows, mean_square, standardised
 
 BLOCKS = 250
 ROWS_PER_UNIT = 40
@@ -28,6 +28,8 @@ class Sample:
 
     Agents share disturbances and steps share a past, so errors are estimated between blocks, not between rows.
     """
+    moment: Indices
+    """The same for all agents at one step of one episode."""
 
     def __len__(self) -> int:
         return len(self.block)
@@ -55,7 +57,28 @@ class Sample:
 
     def sums_by_block_and_role(self, rows: Rows) -> Rows:
         """[block, role, function]"""
-        return (self._cells @ rows.T).reshape(BLOCKS, self.roles, len(rows))
+        sums = (self._cells @ rows.T).reshape(BLOCKS, self.roles, len(rows))
+        return sums if self.merging is None else np.tensordot(self.merging, sums, 1)
+
+    @cached_property
+    def merging(self) -> Rows | None:
+        """[moment, block] where a log has many agents and few steps, which blocks share a moment's disturbance."""
+        moments = np.unique(self.moment)
+        if len(moments) >= BLOCKS:
+            return None
+        middle = np.sort(self.moment[self._block_order].reshape(BLOCKS, -1))[:, len(self) // BLOCKS // 2]
+        # In the blocks' random order.
+        return (middle[np.sort(np.unique(middle, return_index=True)[1]), None] == middle).astype(np.float32)
+
+    def shared_variance(self, residual: Rows) -> float:
+        """The variance of the disturbance that all agents share at a moment."""
+        _, first, moment, size = np.unique(self.moment, return_index=True, return_inverse=True, return_counts=True)
+        means, site = np.bincount(moment, residual) / size, np.unique(self.site[first], return_inverse=True)[1]
+        means -= (np.bincount(site, means * size) / np.bincount(site, size))[site]
+        freedom = len(means) - site.max() - 1
+        shared = np.average(means**2, weights=size) - mean_square(residual) * freedom / len(self)
+        # Raised where few moments make it uncertain, about as Student's t is at the tests' level.
+        return float(max(shared, 0) * (1 + 25 / max(freedom, 1)))
 
     @cached_property
     def _block_order(self) -> Indices:

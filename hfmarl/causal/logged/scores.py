@@ -30,10 +30,14 @@ class Scores:
 
 def covariance_scores(sample: Sample, residual: Rows, functions: Rows, modifiers: Rows) -> Scores:
     """[function, modifier] for the covariance of the residual with their product."""
-    sums = sample.by_block(functions * residual).transpose(0, 2, 1) @ sample.by_block(modifiers)
+    blocked = sample.by_block(modifiers)
+    sums = sample.by_block(functions * residual).transpose(0, 2, 1) @ blocked
     total, size = sums.sum(0), functions**2 @ (modifiers**2).T + TINY
     # The first estimate holds for dependent rows and uneven noise, the second for rare events.
     variance = np.maximum((sums**2).sum(0), size * mean_square(residual)) + TINY
+    if sample.merging is not None:
+        by_moment = np.tensordot(sample.merging, sample.by_block(functions).transpose(0, 2, 1) @ blocked, 1)
+        variance += (by_moment**2).sum(0) * sample.shared_variance(residual)
     return Scores(np.abs(total) / np.sqrt(variance), total**2 / size / len(sample))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from hfmarl.causal.logged.causes import Cause, Indices, Rows, mean_square, standardised
-from hfmarl.causal.logged.scores import DETERMINED, covariance_scores, role_scores
 from hfmarl.causal.logged.regression import Fit, Projection, inverse_gram
 from hfmarl.causal.logged.sample import Sample
+from hfmarl.causal.logged.scores import DETERMINED, covariance_scores, role_scores
 
 ENTRY_Z = 4.4
 CANDIDATES = 10
@@ -44,7 +44,11 @@ class Screen:
     def subtle(self, fit: Fit, residual: Rows, least_gain: float) -> list[Cause]:
         """Causes that show only in a product of three, beside another new cause, or agent by agent."""
         sample, given = self._sample, self._given(fit)
-        candidates = [*self._triples(residual, given), *self._masked(fit, residual, given)]
+        candidates = [
+            *self._switched(residual, given),
+            *self._triples(residual, given),
+            *self._masked(fit, residual, given),
+        ]
         if found := self._confirmed(fit, residual, candidates, least_gain):
             return found
         scores = role_scores(sample, residual, self._linear)
@@ -70,7 +74,9 @@ class Screen:
         size = np.abs(np.triu((simple * residual) @ simple.T, 1)) * ~np.outer(given[owner], given[owner])
         for one, other in zip(*np.unravel_index(np.argsort(-size, axis=None)[:CANDIDATES], size.shape), strict=True):
             yield simple[one] * simple[other], [owner[one], owner[other]]
-        # Any function of a new cause, switched by a given one.
+
+    def _switched(self, residual: Rows, given: np.ndarray) -> Iterator[Candidate]:
+        """Any function of a new cause, times a given one."""
         if given.any():
             switches = self._leads[given]
             size = np.abs(self._basis @ (switches * residual).T) * ~given[self._basis_owner, None]
