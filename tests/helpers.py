@@ -47,6 +47,13 @@ def quick(changes=()):
     return QUICK | dict(changes)
 
 
+def quick_voltage(changes=()):
+    small = {"scenario.inverters": [6, 18, 33], "scenario.episode_length": 3, "simulation.evaluation_steps": 72}
+    sources = [{"impedance": 0.5, "solar": 1.0}, {"impedance": 2.0, "solar": 0.4}]
+    general = {key: value for key, value in QUICK.items() if not key.startswith("scenario.")}
+    return general | small | {"sites.sources": sources} | dict(changes)
+
+
 def as_options(overrides):
     return [word for key, value in overrides.items() for word in ("--set", f"{key}={json.dumps(value)}")]
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hfmarl.worlds.actions import Discrete
 from hfmarl.worlds.contract import Controller, Layout, World
 
 Actor = Callable[[Tensor, torch.Generator], Tensor]
@@ -43,8 +42,3 @@ def random_actor(layout: Layout, roles: Tensor | slice = slice(None)) -> Actor:
     """Every action is equally likely, whatever the state."""
     mask = layout.action_mask[roles]
     return lambda states, generator: layout.actions.uniform(mask, states.shape[-1], generator)
-
-
-def uniform_actor(action_mask: Tensor) -> Actor:
-    """`random_actor` for discrete actions."""
-    return lambda states, generator: Discrete(action_mask.shape[1]).uniform(action_mask, states.shape[-1], generator)

@@ -11,7 +11,7 @@ from hfmarl.worlds.contract import Controller
 # Mvar that one step adds for each p.u. of deviation. Stability depends on this, whatever the rating and the filter.
 STEP_GAINS = (3, 4, 5.5, 7, 9, 12, 16, 22, 32)
 DEADBANDS = (0.0, 0.002)
-SMOOTHINGS = {False: (0.0, 0.4, 0.6, 0.75), True: (0.7, 0.9, 0.97, 1.0)}
+SMOOTHINGS = {False: (0.0, 0.55, 0.75, 0.85), True: (0.7, 0.9, 0.96, 1.0)}
 
 
 def no_control(state: Tensor, generator: torch.Generator) -> Tensor:

@@ -1,0 +1,62 @@
+"""Continuous actions on devices: within bounds at the plant, and through a whole federation."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import quick_voltage
+from rig import SMALL, Federation, Rig, free_ports
+
+from hfmarl import Driver
+from hfmarl.deployment.planning import write_deployment
+from hfmarl.runs.settings_file import load_settings
+
+pytestmark = pytest.mark.usefixtures("brisk")
+
+
+def deploy(folder, changes):
+    pace = {key: value for key, value in SMALL.items() if key.startswith("deploy.") or key.endswith("seconds")}
+    write_deployment(load_settings("voltage", quick_voltage(pace | changes)), folder, port=free_ports())
+    return folder
+
+
+class Inverters(Driver):
+    def reset(self):
+        self.applied = []
+
+    def sense(self):
+        return np.ones((1, 3, 3))
+
+    def actuate(self, actions):
+        self.applied.append(actions)
+        return np.zeros((1, 3))
+
+    def safe_actions(self, states):
+        return [[[0.2], [-0.1], [5.0]]]
+
+
+@pytest.fixture(autouse=True)
+def any_schema(monkeypatch):
+    """A rig makes a wireless schema, which these tests never send."""
+    monkeypatch.setattr("rig.make_schema", lambda layout: None)
+
+
+def test_an_action_out_of_bounds_never_reaches_the_plant(tmp_path):
+    rig = Rig(deploy(tmp_path / "site", {"deploy.plant": f"{__name__}:Inverters", "deploy.devices_per_site": 1}))
+    wanted = torch.tensor([-0.6, 0.61, torch.nan]).view(3, 1, 1)
+    (record,) = rig.device.plant.play(range(1), lambda *_: wanted, lambda record: record)
+    np.testing.assert_allclose(rig.driver.applied, [[[[-0.6], [-0.1], [0]]]] * 3)
+    assert record.rewards.isfinite().all(1).flatten().tolist() == [True, False, False]
+
+
+def test_voltage_trains_on_devices_and_reaches_the_target(tmp_path, caplog):
+    """Without privacy, so that only real gradients can move the weights."""
+    sources = [{"impedance": 1.5, "solar": 1.0}]
+    with Federation(deploy(tmp_path / "sites", {"sites.sources": sources, "privacy.epsilon": "off"})) as federation:
+        federation.start(0, 1)
+        federation.finish()
+        source, target = (head.state.head for head in federation.heads.values())
+        assert source.segments["actor_direct"].abs().amax(1).min() > 0.01
+        assert target.weights_by_role().equal(source.weights_by_role())
+        for rig in federation.rigs.values():
+            assert rig.device.status()["fallback_steps"] == 0
+    assert "counts as zero" not in caplog.text
