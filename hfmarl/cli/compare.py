@@ -23,6 +23,7 @@ def compare(
         list[str] | None, typer.Option("--methods", "--method", metavar="LIST", help=METHODS_HELP)
     ] = None,
     seeds: Annotated[int, typer.Option(help="Seeds for each method, counted up from --seed.")] = 3,
+    tune: Annotated[bool, typer.Option("--tune", help="Also search each method's step size at the sources.")] = False,
     overrides: Overrides = None,
     seed: Seed = None,
     out: Out = None,
@@ -37,7 +38,7 @@ def compare(
         from hfmarl.studies.trials import new_folder
 
         folder = out or new_folder(settings, "compare")
-    plan = {"settings": settings.model_dump(), "methods": methods or [], "seeds": seeds}
+    plan = {"settings": settings.model_dump(), "methods": methods or [], "seeds": seeds, "tune": tune}
     with output.plain_errors(resumable=folder), output.progress_bar() as progress:
         result = run_comparison(plan, folder, progress)
     print_comparison(result, as_json=as_json)

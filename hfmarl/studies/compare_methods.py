@@ -22,7 +22,8 @@ STEP_SHARES = (1.0, 0.2, 0.04, 0.008)
 ESTIMATING = (("policy", True), ("exploring", True), ("random", True), ("random", False))
 """How to act in the first batch, and whether to go on estimating after it."""
 
-# Each list ends with the choice to leave the policy as it is, which costs no exploration.
+TRAINING_CHOICES: list[Choice] = [{"step": step} for step in (1.0, 0.4, 0.15)]
+# Each of these two ends with the choice to leave the policy as it is, which costs no exploration.
 ESTIMATING_CHOICES: list[Choice] = [
     *({"batch": batch, "opening": opening, "again": again} for batch, (opening, again) in product(BATCHES, ESTIMATING)),
     {},

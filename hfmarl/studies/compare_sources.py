@@ -8,6 +8,7 @@ import torch
 
 from hfmarl.federation.head import Head
 from hfmarl.runs.settings import Settings
+from hfmarl.runs.settings_file import changed
 from hfmarl.simulation.groundwork import Groundwork, lay_groundwork
 from hfmarl.simulation.job import CURVE_POINTS
 from hfmarl.simulation.plant import workers
@@ -35,7 +36,12 @@ def unconditioned(groundwork: Groundwork) -> Groundwork:
     return groundwork.conditioned_on(torch.zeros(len(groundwork.factors), 0))
 
 
-def trained(settings: Settings, stored: Stored, *, method: str) -> Stored:
+def with_step(settings: Settings, share: float) -> Settings:
+    steps = {"actor_step": share * settings.train.actor_step, "critic_step": share * settings.train.critic_step}
+    return changed(settings, {"train": steps})
+
+
+def trained(settings: Settings, stored: Stored, *, method: str, step: float) -> Stored:
     """The methods differ only in what tells the networks which site they are at."""
     scenario, groundwork = build_scenario(settings.scenario), groundwork_in(stored)
     if method == MTL:
@@ -43,7 +49,8 @@ def trained(settings: Settings, stored: Stored, *, method: str) -> Stored:
     elif method == FT:
         groundwork = unconditioned(groundwork)
     with workers(1) as pool:
-        training = Training(settings, scenario.layout, source_plant(settings, scenario, pool), groundwork)
+        plant = source_plant(settings, scenario, pool)
+        training = Training(with_step(settings, step), scenario.layout, plant, groundwork)
         curve = []
         for rounds in stretches(settings.train.rounds):
             rows = [training.play_round() for _ in range(rounds)]
@@ -51,7 +58,8 @@ def trained(settings: Settings, stored: Stored, *, method: str) -> Stored:
             reward = fmean(row["source_reward"] for row in rows)
             curve.append({"episodes": rows[-1]["episodes_per_site"], "bytes": sum(sent.values()), "reward": reward})
     segments = {name: rows.tolist() for name, rows in training.heads[0].segments.items()}
-    return {"groundwork": groundwork.to_json(), "segments": segments, "learning": curve, "bytes": sent}
+    kept = len(groundwork.schema.kept)
+    return {"groundwork": groundwork.to_json(), "segments": segments, "learning": curve, "bytes": sent, "kept": kept}
 
 
 def stretches(rounds: int) -> list[int]:

@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from hfmarl.studies.compare_methods import ORACLE, WINDOW
+from hfmarl.studies.compare_search import Found
+
 RESAMPLES = 10_000
 Curve = Sequence[Mapping[str, float]]
 """Points with `episodes` and `reward`."""
@@ -22,6 +25,19 @@ class Outcome:
     choice: Mapping[str, Any] = field(default_factory=dict)
     learning: Sequence[Curve] = ()
     bytes_sent: Sequence[Mapping[str, int]] = ()
+    kept: Sequence[int] = ()
+    """How many of an agent's variables the networks read."""
+
+    @classmethod
+    def of(cls, method: str, long_run: Found | None, adapted: Found | None) -> "Outcome":
+        runs, choice = (long_run.results, long_run.choice) if long_run else ([], {})
+        if method == ORACLE:
+            return cls([curve and [final_reward(curve)] * WINDOW for curve in runs], choice, learning=runs)
+        if adapted is None:
+            return cls(runs)
+        learning, sent, kept = ([run[part] for run in runs if run] for part in ("learning", "bytes", "kept"))
+        at_sources = {f"source_{name}": value for name, value in choice.items()}
+        return cls(adapted.results, at_sources | adapted.choice, learning, sent, kept)
 
     @property
     def diverged(self) -> bool:
@@ -71,6 +87,7 @@ def method_figures(outcome: Outcome, oracle: Outcome | None) -> dict[str, Any]:
         return figures
     if sent := outcome.bytes_sent:
         figures["bytes"] = {link: round(fmean(seed[link] for seed in sent)) for link in sent[0]}
+        figures["kept_variables"] = outcome.kept
     if outcome.learning:
         figures["learning"] = mean_curve(outcome.learning)
     return {**figures, "adaptation": mean_curve([_as_curve(rewards) for rewards in outcome.rewards])}
@@ -80,11 +97,15 @@ def _as_curve(rewards: Sequence[float] | None) -> Curve:
     return [{"episodes": number, "reward": reward} for number, reward in enumerate(rewards or (), 1)]
 
 
+def final_reward(curve: Curve) -> float:
+    return curve[-1]["reward"]
+
+
 def episodes_to_reach(level: float, curve: Curve | None) -> float:
     return next((point["episodes"] for point in curve or () if point["reward"] >= level), math.inf)
 
 
-def catch_up(level: float, lfs: Outcome, chases: Sequence[Curve | None], oracle: Outcome | None) -> dict[str, Any]:
+def catching_up(level: float, lfs: Outcome, chases: Found, oracle: Outcome | None) -> dict[str, Any]:
     """When a run from scratch first earns `level`: None if it never does. Either of a seed's two runs may."""
 
     def finite(episodes: float) -> float | None:
@@ -92,9 +113,9 @@ def catch_up(level: float, lfs: Outcome, chases: Sequence[Curve | None], oracle:
 
     by_seed = [
         min(episodes_to_reach(level, _as_curve(short)), episodes_to_reach(level, chase))
-        for short, chase in zip(lfs.rewards, chases, strict=True)
+        for short, chase in zip(lfs.rewards, chases.results, strict=True)
     ]
-    finished = [chase for chase in chases if chase]
+    finished = [chase for chase in chases.results if chase]
     in_bulk = [episodes_to_reach(level, curve) for curve in oracle.learning] if oracle else [math.inf]
     return {
         "reward": level,
@@ -103,4 +124,5 @@ def catch_up(level: float, lfs: Outcome, chases: Sequence[Curve | None], oracle:
         "within": max((chase[-1]["episodes"] for chase in finished), default=0),
         "oracle_episodes": finite(median_high(in_bulk)),
         "curve": mean_curve(finished),
+        "choice": chases.choice,
     }

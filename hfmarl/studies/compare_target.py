@@ -5,7 +5,8 @@ may change it after each batch. An episode earns what that policy earns on avera
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
+from typing import Any, Concatenate
 
 import torch
 
@@ -20,26 +21,26 @@ from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import changed
 from hfmarl.runs.streams import stream
 from hfmarl.simulation.groundwork import Groundwork
-from hfmarl.simulation.plant import SimulatedPlant, workers
+from hfmarl.simulation.plant import SimulatedPlant, Workers, workers
 from hfmarl.simulation.target import GLANCE_DIVISOR
 from hfmarl.simulation.training import Training
 from hfmarl.simulation.trial import training_at_target
 from hfmarl.studies.compare_methods import CHASE, RANDOM, WINDOW
-from hfmarl.studies.compare_sources import Stored, groundwork_in, head_in, stretches, unconditioned
+from hfmarl.studies.compare_sources import Stored, groundwork_in, head_in, stretches, unconditioned, with_step
+from hfmarl.studies.compare_statistics import Curve
 from hfmarl.studies.tabular import Steps, Tabular, discrete_variables
+from hfmarl.studies.trials import Measure
 from hfmarl.worlds.contract import Scenario
 from hfmarl.worlds.registry import build_scenario
 from hfmarl.worlds.rollout import Actor, as_actor, play, random_actor
 
-TABULAR_EPISODES, TABULAR_BATCH = 10_000, 5
+TABULAR_EPISODES, TABULAR_BATCH = 4000, 5
 
 
 class Target:
-    def __init__(self, settings: Settings) -> None:
-        self.settings, self.scenario = settings, build_scenario(settings.scenario)
-        self.layout = self.scenario.layout
-        with workers(1) as self._pool:
-            self._scoring = self.plant("compare scores")
+    def __init__(self, settings: Settings, pool: Workers) -> None:
+        self.settings, self.scenario, self._pool = settings, build_scenario(settings.scenario), pool
+        self.layout, self._scoring = self.scenario.layout, self.plant("compare scores")
         steps = GLANCE_DIVISOR * len(self.layout.agents) * self.layout.episode_length
         self._slots = range(-(-settings.simulation.evaluation_steps // steps))
 
@@ -59,11 +60,24 @@ class Target:
         return partial(actors.act, self._scoring.link, exploration=exploration)
 
     def training(self, groundwork: Groundwork, *, rounds: int, batch: int, step: float, **train: float) -> Training:
-        usual = self.settings.train
-        train |= {"actor_step": step * usual.actor_step, "critic_step": step * usual.critic_step}
-        changes = {"train": {"rounds": rounds, "episodes": batch, **train}, "federation.interval": 1}
-        settings = changed(self.settings, changes)
+        site = self.settings.target.name
+        rules = [rule for rule in self.settings.privacy.schedule if not rule.sites or site in rule.sites]
+        changes = {
+            "train": {"rounds": rounds, "episodes": batch, **train},
+            "federation.interval": 1,
+            "privacy.schedule": [rule.model_dump() | {"sites": []} for rule in rules],
+        }
+        settings = changed(with_step(self.settings, step), changes)
         return training_at_target(settings, self.scenario, self._pool, groundwork.schema, prior(groundwork))
+
+
+def at_target(measure: Callable[Concatenate[Target, ...], Any]) -> Measure:
+    @wraps(measure)
+    def trial(settings: Settings, *earlier: Stored, **choice: Any) -> Any:
+        with workers(1) as pool:
+            return measure(Target(settings, pool), *earlier, **choice)
+
+    return trial
 
 
 def prior(groundwork: Groundwork) -> Estimate:
@@ -76,16 +90,17 @@ def controllers(scenario: Scenario) -> dict[str, list[Actor]]:
     return {**classical, RANDOM: [random_actor(scenario.layout)]}
 
 
-def controlled(settings: Settings, *, name: str, variant: int) -> list[float]:
-    target = Target(settings)
+@at_target
+def controlled(target: Target, *, name: str, variant: int) -> list[float]:
     return [target.score(controllers(target.scenario)[name][variant])] * WINDOW
 
 
+@at_target
 def estimating(
-    settings: Settings, stored: Stored, *, batch: int = WINDOW, opening: str = "policy", again: bool = False
+    target: Target, stored: Stored, *, batch: int = WINDOW, opening: str = "policy", again: bool = False
 ) -> list[float] | None:
     """GSAC's phase 4. None if the privacy budget has no room for so many estimates."""
-    target, head = Target(settings), head_in(stored, settings)
+    head = head_in(stored, target.settings)
     try:
         return _estimating(target, groundwork_in(stored), partial(target.actor, head), batch, opening, again)
     except PrivacyError:
@@ -124,9 +139,10 @@ class _Steered:
         self.link, self.play = plant.link, lambda slots, _, study: plant.play(slots, actor, study)
 
 
-def learning(settings: Settings, stored: Stored, *, batch: int = WINDOW, step: float = 0.0) -> list[float]:
+@at_target
+def learning(target: Target, stored: Stored, *, batch: int = WINDOW, step: float = 0.0) -> list[float]:
     """Fine-tuning if `stored` holds a trained policy, and else learning from scratch."""
-    target, groundwork = Target(settings), groundwork_in(stored)
+    settings, groundwork = target.settings, groundwork_in(stored)
     start = partial(target.training, rounds=WINDOW // batch, batch=batch, step=step or 1.0)
     if "segments" in stored:
         # Training at the sources ended without an entropy bonus. A new one would undo that policy.
@@ -142,22 +158,23 @@ def learning(settings: Settings, stored: Stored, *, batch: int = WINDOW, step: f
     return rewards
 
 
-def chasing(settings: Settings, stored: Stored, *, batch: int, step: float) -> list[dict[str, float]]:
+@at_target
+def chasing(target: Target, stored: Stored, *, batch: int, step: float) -> Curve:
     """A longer run from scratch, of no more episodes than a source site has."""
-    episodes = min(CHASE, settings.batches * settings.train.episodes)
-    return _from_scratch(settings, stored, rounds=-(-episodes // batch), batch=batch, step=step)
+    episodes = min(CHASE, target.settings.batches * target.settings.train.episodes)
+    return _from_scratch(target, stored, rounds=-(-episodes // batch), batch=batch, step=step)
 
 
-def oracle(settings: Settings, stored: Stored) -> list[dict[str, float]]:
+@at_target
+def oracle(target: Target, stored: Stored, *, step: float) -> Curve:
     """The target alone plays as many episodes as all source sites together, in as many updates."""
+    settings = target.settings
     batch = settings.train.episodes * len(settings.sources)
-    return _from_scratch(settings, stored, rounds=settings.batches, batch=batch, step=1.0)
+    return _from_scratch(target, stored, rounds=settings.batches, batch=batch, step=step)
 
 
-def _from_scratch(
-    settings: Settings, stored: Stored, *, rounds: int, batch: int, step: float
-) -> list[dict[str, float]]:
-    target, groundwork = Target(settings), unconditioned(groundwork_in(stored))
+def _from_scratch(target: Target, stored: Stored, *, rounds: int, batch: int, step: float) -> Curve:
+    groundwork = unconditioned(groundwork_in(stored))
     training, curve = target.training(groundwork, rounds=rounds, batch=batch, step=step), []
     for stretch in stretches(rounds):
         for _ in range(stretch):
@@ -167,9 +184,10 @@ def _from_scratch(
     return curve
 
 
-def tabular(settings: Settings, stored: Stored) -> list[float]:
+@at_target
+def tabular(target: Target, stored: Stored) -> list[float]:
     """Algorithm 1's phases 3 and 4. The target takes the tables of the source whose factors are nearest."""
-    target, groundwork = Target(settings), groundwork_in(stored)
+    settings, groundwork = target.settings, groundwork_in(stored)
     layout, worlds = target.layout, [target.scenario.world([site]) for site in settings.sources]
     tables = Tabular(groundwork.schema, layout, discrete_variables(layout, worlds[0]), Steps())
     generator = stream(settings.seed, "tabular")

@@ -73,22 +73,23 @@ class Trials:
         return self.results([Trial(measure, run) for run in runs])
 
     def results(self, trials: Sequence[Trial]) -> list[Any]:
-        try:
-            self._complete(trials)
-        except loky.BrokenProcessPool:
-            raise UserError("A run's process was killed, perhaps for memory. `hfmarl resume` goes on.") from None
+        self.complete(trials)
         return [storage.read_json(self._folder / trial.file)["result"] for trial in trials]
 
-    def _complete(self, trials: Sequence[Trial]) -> None:
+    def complete(self, trials: Sequence[Trial]) -> None:
+        """Run those that have no result yet, after what they build on."""
         distinct = {trial.file: trial for trial in trials}
         missing = [trial for file, trial in distinct.items() if _stored(self._folder / file) is None]
         if earlier := [trial.on for trial in missing if trial.on]:
-            self._complete(earlier)
-        running = [self._submit(trial) for trial in missing]
-        self._count(asked=len(running))
-        for run in running:
-            run.result()
-            self._count(done=1)
+            self.complete(earlier)
+        try:
+            running = [self._submit(trial) for trial in missing]
+            self._count(asked=len(running))
+            for run in running:
+                run.result()
+                self._count(done=1)
+        except loky.BrokenProcessPool:
+            raise UserError("A run's process was killed, perhaps for memory. `hfmarl resume` goes on.") from None
 
     def _submit(self, trial: Trial) -> Future[None]:
         earlier = [self._folder / trial.on.file] if trial.on else []

@@ -1,0 +1,109 @@
+"""GSAC against MTL, FT and LFS on every scenario, and against its ACR-free variant. Run it again to resume.
+
+python benchmarks/compare.py [--seeds 5] [--out runs/compare] [--case wireless traffic voltage acr] [--epsilon off 4]
+
+To save time, all methods alike train on a quarter of the default batch without privacy, and for half of the default
+rounds with it. The default step sizes suit ε = 4, so without privacy each method searches its own.
+"""
+
+import argparse
+from pathlib import Path
+
+from comparisons import (
+    LEAD_HEADINGS,
+    RIVALS,
+    best_rival,
+    heading,
+    lead_cells,
+    quiet_settings,
+    row,
+    verdict,
+    with_interval,
+)
+from simulated import OFF
+
+import hfmarl
+from hfmarl.cli.output import progress_bar
+from hfmarl.runs.settings_file import load_settings
+from hfmarl.studies.compare_files import total_bytes
+from hfmarl.studies.compare_statistics import lead
+from hfmarl.studies.tuning import within_budget
+
+SCENARIOS, LEARNERS = ("wireless", "traffic", "voltage"), ("gsac", *RIVALS)
+
+
+def overrides_for(scenario, epsilon, arguments):
+    usual = load_settings(scenario).train
+    private = [f"privacy.epsilon={epsilon}", f"train.rounds={usual.rounds // 2}"]
+    return [*(quiet_settings(usual.episodes // 4) if epsilon == "off" else private), *arguments.set]
+
+
+def compared(scenario, overrides, methods, folder, arguments):
+    with progress_bar() as progress:
+        options = {"methods": methods, "seeds": arguments.seeds, "out": arguments.out / folder, "progress": progress}
+        return hfmarl.compare(scenario, overrides, tune=OFF in overrides, catch_up="oracle" in methods, **options)
+
+
+def adaptation_table(summaries):
+    print(heading(["Scenario", "ε", *(f"`{name}`" for name in LEARNERS), *LEAD_HEADINGS]))
+    for (scenario, epsilon), summary in summaries.items():
+        found = summary["methods"]
+        print(row([scenario, epsilon, *(with_interval(found[name]) for name in LEARNERS), *lead_cells(found)]))
+    print(flush=True)
+
+
+def regret_table(summaries):
+    print(heading(["ε", "`oracle`", "GSAC's regret", "Least other regret", "Ratio", "LFS catches up, by seed"]))
+    for (_, epsilon), summary in summaries.items():
+        found, chase = summary["methods"], summary["catch_up"]
+        ours, theirs = found["gsac"]["regret"], found[best_rival(found)]["regret"]
+        ratio = f"{ours['mean'] / theirs['mean']:.2f}" if ours["mean"] is not None and theirs["mean"] > 0 else "none"
+        episodes = ", ".join(str(count or f">{chase['within']}") for count in chase["by_seed"]) if chase else ""
+        regrets = (with_interval(regret, "mean", ".2g") for regret in (ours, theirs))
+        print(row([epsilon, with_interval(found["oracle"]), *regrets, ratio, episodes]))
+    print(flush=True)
+
+
+def acr_row(epsilon, arguments):
+    """A run of its own with half of the episodes, discovery included: half of a longer run has another schedule."""
+    overrides = [*overrides_for("wireless", epsilon, arguments), "scenario.distractors=20"]
+    whole = load_settings("wireless", overrides)
+    half = [*overrides, f"train.rounds={within_budget(whole, whole.episodes_per_site // 2).train.rounds}"]
+    runs = {
+        method: compared("wireless", changes, [method], f"distractors-{method}-{epsilon}", arguments)
+        for method, changes in (("gsac", half), ("gsac-no-acr", overrides))
+    }
+    ours, theirs = (summary["methods"][method] for method, summary in runs.items())
+    gap = lead(ours["rewards"], theirs["rewards"])
+    episodes = " and ".join(f"{summary['episodes_per_site']:,}" for summary in runs.values())
+    sent = " and ".join(f"{(total_bytes(found) or 0) / 1e6:,.0f}" for found in (ours, theirs))
+    rewards = with_interval(ours), with_interval(theirs), with_interval(gap, "mean", "+.2g")
+    return row([epsilon, ours.get("kept_variables"), episodes, sent, *rewards, verdict(gap)])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("runs/compare"))
+    parser.add_argument("--case", nargs="+", choices=[*SCENARIOS, "acr"], default=[*SCENARIOS, "acr"])
+    parser.add_argument("--epsilon", nargs="+", default=["off", "4"])
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments, summaries = parser.parse_args(), {}
+    for scenario in (case for case in arguments.case if case in SCENARIOS):
+        for epsilon in arguments.epsilon:
+            methods = [*LEARNERS, "oracle"] if scenario == "voltage" else LEARNERS
+            overrides, folder = overrides_for(scenario, epsilon, arguments), f"{scenario}-{epsilon}"
+            summaries[scenario, epsilon] = compared(scenario, overrides, methods, folder, arguments)
+    if summaries:
+        adaptation_table(summaries)
+    if "voltage" in arguments.case:
+        regret_table({case: summary for case, summary in summaries.items() if case[0] == "voltage"})
+    if "acr" in arguments.case:
+        costs = ["Variables kept, by seed", "Episodes per site", "MB sent"]
+        print(heading(["ε", *costs, "`gsac`", "`gsac-no-acr`", "Lead", "With half the episodes, GSAC is"]))
+        for epsilon in arguments.epsilon:
+            print(acr_row(epsilon, arguments), flush=True)
+
+
+if __name__ == "__main__":
+    main()
