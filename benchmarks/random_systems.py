@@ -32,6 +32,8 @@ class Family:
     variance: float = 0.0
     """The chance that a cause acts on the variance alone."""
     variables: int = 6
+    joint: str = ""
+    """In place of a sum of terms, a random "network" or "table" over all the causes, the site included."""
 
 
 FAMILIES = {
@@ -42,6 +44,8 @@ FAMILIES = {
     "correlated": Family(correlation=0.9, policy=2),
     "deterministic": Family(noise=0, policy=1),
     "agents-differ": Family(agents_differ=True, policy=1),
+    "neural-networks": Family(joint="network", noise=0.3, policy=1),
+    "lookup-tables": Family(joint="table", discrete=1, policy=1),
 }
 
 
@@ -92,6 +96,7 @@ class System:
             else:
                 level = random.permutation(np.linspace(-1, 1, self.sites)) * random.uniform(0.3, 1)
         return {
+            "joint": family.joint and self._joint(sorted(parents)),
             "parents": parents,
             "terms": terms,
             "noisy": noisy and self._part(noisy),
@@ -100,6 +105,25 @@ class System:
             # With no noise anywhere, a system would settle on a point, and no cause could show.
             "noise": family.noise or 0.7 * (random.random() < 0.4),
         }
+
+    def _joint(self, parents):
+        is_table, random = self.family.joint == "table", self.random
+        table = random.normal(size=(3,) * len(parents))
+        inner, bias, outer = random.normal(size=(len(parents), 8)), random.normal(size=8), random.normal(0, 0.6, 8)
+
+        def read(cause, state):
+            if cause == "site":
+                return np.linspace(-1, 1, self.sites)[:, None, None] + 0 * state["action"]
+            pooled = (cause, SHAPES["line"], "max" if is_table else "mean")
+            return self._value(pooled, state) + 0.5 * (is_table and cause.startswith("neighbour."))
+
+        def mechanism(state):
+            inputs = [read(cause, state) for cause in parents]
+            if is_table:
+                return table[tuple(values.round().astype(int) + 1 for values in inputs)]
+            return np.tanh(np.stack(inputs, -1) @ inner + bias) @ outer
+
+        return mechanism
 
     def _part(self, cause):
         linear = self.family.shapes == ("line",)
@@ -130,6 +154,8 @@ class System:
         for index, (weight, parts) in enumerate(mechanism["terms"]):
             term = weight * np.prod([self._value(part, state) for part in parts], 0)
             total = total + term * (mechanism["slope"] if index == 0 else 1)
+        if mechanism["joint"]:
+            total = mechanism["joint"](state)
         noise = self.random.normal(size=shared_noise.shape) * np.sqrt(1 - family.correlation)
         noise += shared_noise * np.sqrt(family.correlation)
         if mechanism["noisy"]:

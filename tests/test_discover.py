@@ -79,6 +79,11 @@ def test_the_command_prints_masks_and_acrs(chain):
     assert "no noise" in result["privacy"]
 
 
+def test_kappa_limits_the_steps_to_the_reward(chain):
+    result = hfmarl.discover(*chain(), kappa=0)
+    assert (result["kept"], result["kept_within_kappa"], result["value_acr"]) == (["near", "far"], ["near"], [["near"]])
+
+
 def test_a_spreadsheet_with_text_gives_the_clean_result(chain):
     def saved(log):
         log = log.assign(action=log.action.map({0: "hold", 1: "go"}), site=log.site.map({0: "Süd", 1: "Nord"}))

@@ -10,12 +10,12 @@ def _parents(masks: Masks, effect: str) -> list[tuple[str, int]]:
     return [(name.removeprefix(NEIGHBOUR), int(name.startswith(NEIGHBOUR))) for name in masks[effect] if name != SITE]
 
 
-def policy_acr(masks: Masks) -> tuple[str, ...]:
-    """The variables with a path of any length to any agent's reward (GSAC's Algorithm 2)."""
-    reached, frontier = set(), {REWARD}
-    while frontier:
-        reached |= frontier
+def policy_acr(masks: Masks, kappa: int | None = None) -> tuple[str, ...]:
+    """The variables with a path to any agent's reward: of any length (GSAC's Algorithm 2), or within κ steps."""
+    reached, frontier = {REWARD}, {REWARD}
+    for _ in range(len(masks) if kappa is None else kappa + 1):
         frontier = {name for effect in frontier for name, _ in _parents(masks, effect)} - reached - {ACTION}
+        reached |= frontier
     return tuple(name for name in masks if name in reached and name != REWARD)
 
 

@@ -14,7 +14,7 @@ from hfmarl.cli.options import Json
 def discover(
     log: Annotated[Path, typer.Argument(help="A CSV file: site, episode, step, agent, action, reward and states.")],
     graph: Annotated[Path, typer.Option(metavar="EDGES", help="A CSV edge list (source, target), or GraphML.")],
-    kappa: Annotated[int, typer.Option(help="The hops and steps that the value ACR reaches back.")] = 1,
+    kappa: Annotated[int, typer.Option(help="κ: the hops and steps that an ACR reaches back.")] = 1,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A column that is no state variable. Repeatable.")
     ] = None,

@@ -44,7 +44,7 @@ def find_transitions(log: Log, graph: "nx.Graph[str]", *, at_least: int = 1) -> 
         notes.append(
             f"The log has no row for these agents of the graph, so their effects go unseen: {listing(silent)}."
         )
-    adjacency = csr_array(nx.to_scipy_sparse_array(graph, log.agents, dtype=np.int32, weight=None))
+    adjacency = csr_array(nx.to_scipy_sparse_array(graph, log.agents, dtype=np.dtype(np.int32), weight=None))
     adjacency.sort_indices()
     if np.diff(adjacency.indptr)[log.agent].mean() > MAX_MEAN_DEGREE:
         raise UserError(f"Agents have over {MAX_MEAN_DEGREE} neighbours on average, the limit. Keep the direct links.")

@@ -48,6 +48,7 @@ def discover(
     result = {
         "parents": {effect: list(parents) for effect, parents in masks.items()},
         "kept": list(kept),
+        "kept_within_kappa": list(policy_acr(masks, kappa)),
         "dropped": [name for name in transitions.log.states if name not in kept],
         "factors": list(factor_acr(masks, kept)),
         "value_acr": [list(names) for names in value_acr(masks, kappa)],

@@ -20,6 +20,7 @@ def facts(result: Mapping[str, Any]) -> dict[str, str]:
     by_hops = (f"{hops} hop{'s' * (hops != 1)}: {names(kept)}" for hops, kept in enumerate(result["value_acr"]))
     return {
         "Kept": names(result["kept"]),
+        "Within κ": names(result["kept_within_kappa"]),
         "Dropped": names(result["dropped"]),
         "Factors": names(result["factors"]),
         "Value ACR": "; ".join(by_hops),

@@ -109,7 +109,7 @@ def neighbour_cause(name: str, values: Values, degree: Indices, *, labelled: boo
     """From each neighbour's value, end to end. Sums and extremes need no order of slots, and take any degree."""
     functions, simple = _expand(values, labelled=labelled)
     sums = sum_by_owner(functions, degree)
-    means = sums / degree.clip(min=1).astype(np.float32)
+    means: Rows = np.divide(sums, degree.clip(min=1), dtype=np.float32)
     extremes = np.concatenate([sum_by_owner(functions[:1], degree, pick) for pick in (np.maximum, np.minimum)])
     uneven = degree.min() < degree.max()
     summaries = [means[0], *extremes, *([sums[0]] if uneven else [])]
