@@ -23,7 +23,7 @@ class VoltageSettings(BaseScenarioSettings):
             "target": {"impedance": 1.75, "solar": 0.9},
         },
         "privacy": {"clip": 0.005},
-        # A setpoint shows in the very next reward and binds no later one, so nothing is gained by looking further.
+        # A setpoint shows in the very next reward and binds no later one, so training looks one step ahead.
         "train": {"rounds": 450, "actor_step": 0.05, "critic_step": 5e-5, "discount": 0.0, "exploration": 0.1},
         "model": {"gain_scheduling": True},
         "simulation": {"evaluation_steps": 432_000},
