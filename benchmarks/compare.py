@@ -30,6 +30,8 @@ from hfmarl.studies.compare_statistics import lead
 from hfmarl.studies.tuning import within_budget
 
 SCENARIOS, LEARNERS = ("wireless", "traffic", "voltage"), ("gsac", *RIVALS)
+# Nine users, since the ACR-free variant takes nine times as long to train.
+DISTRACTED = ("scenario.distractors=20", "scenario.grid=2")
 
 
 def overrides_for(scenario, epsilon, arguments):
@@ -66,7 +68,7 @@ def regret_table(summaries):
 
 def acr_row(epsilon, arguments):
     """A run of its own with half of the episodes, discovery included: half of a longer run has another schedule."""
-    overrides = [*overrides_for("wireless", epsilon, arguments), "scenario.distractors=20"]
+    overrides = [*DISTRACTED, *overrides_for("wireless", epsilon, arguments)]
     whole = load_settings("wireless", overrides)
     half = [*overrides, f"train.rounds={within_budget(whole, whole.episodes_per_site // 2).train.rounds}"]
     runs = {
@@ -78,7 +80,11 @@ def acr_row(epsilon, arguments):
     episodes = " and ".join(f"{summary['episodes_per_site']:,}" for summary in runs.values())
     sent = " and ".join(f"{(total_bytes(found) or 0) / 1e6:,.0f}" for found in (ours, theirs))
     rewards = with_interval(ours), with_interval(theirs), with_interval(gap, "mean", "+.2g")
-    return row([epsilon, ours.get("kept_variables"), episodes, sent, *rewards, verdict(gap)])
+    cells = [epsilon, ours.get("kept_variables"), episodes, sent, *rewards, verdict(gap)]
+    if arguments.control:
+        control = compared("wireless", half, ["gsac-no-acr"], f"distractors-control-{epsilon}", arguments)
+        cells.append(with_interval(control["methods"]["gsac-no-acr"]))
+    return row(cells)
 
 
 def main():
@@ -87,6 +93,7 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/compare"))
     parser.add_argument("--case", nargs="+", choices=[*SCENARIOS, "acr"], default=[*SCENARIOS, "acr"])
     parser.add_argument("--epsilon", nargs="+", default=["off", "4"])
+    parser.add_argument("--control", action="store_true", help="Also give the ACR-free variant half the episodes.")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments, summaries = parser.parse_args(), {}
     for scenario in (case for case in arguments.case if case in SCENARIOS):
@@ -100,7 +107,8 @@ def main():
         regret_table({case: summary for case, summary in summaries.items() if case[0] == "voltage"})
     if "acr" in arguments.case:
         costs = ["Variables kept, by seed", "Episodes per site", "MB sent"]
-        print(heading(["ε", *costs, "`gsac`", "`gsac-no-acr`", "Lead", "With half the episodes, GSAC is"]))
+        rewards = ["`gsac`", "`gsac-no-acr`", "Lead", "With half the episodes, GSAC is"]
+        print(heading(["ε", *costs, *rewards, *["`gsac-no-acr` with half"] * arguments.control]))
         for epsilon in arguments.epsilon:
             print(acr_row(epsilon, arguments), flush=True)
 
