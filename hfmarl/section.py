@@ -87,7 +87,9 @@ def _describe(known: list[str], problem: Mapping[str, Any]) -> str:
         same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1].lower()]
         return f"Unknown key {key}. {suggest(same_name[0] if len(same_name) == 1 else key, known)}"
     if problem["type"] == "model_type":
-        inside = next(other for other in known if other.startswith(f"{key}."))
+        inside = next((other for other in known if other.startswith(f"{key}.")), None)
+        if inside is None:
+            return f"{key} = {value!r:.80}: should be a table, written {{key = value}}."
         return f"{key} is a section, not a value. Set a key inside it, such as {inside}."
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
     reason += "" if reason.endswith((".", "?")) else "."
