@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-Scenario = Annotated[str, typer.Argument(help="A built-in scenario (wireless, traffic, voltage) or a TOML settings file.")]
+Scenario = Annotated[str, typer.Argument(help="wireless, traffic, voltage or a TOML settings file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as privacy.epsilon=2. Repeatable."),
