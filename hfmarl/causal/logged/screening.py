@@ -1,6 +1,7 @@
 """Picks out the causes worth a full test, by holding a residual against all of them at once."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from hfmarl.causal.logged.scores import DETERMINED, covariance_scores, role_scor
 
 ENTRY_Z = 4.4
 CANDIDATES = 10
+SUSPECTS = 4
 # What explains far less than the best candidate waits for the next round. It is often the best one's shadow.
 SHARE_OF_BEST = 0.05
 
@@ -54,6 +56,16 @@ class Screen:
         scores = role_scores(sample, residual, self._linear)
         gain = scores.gain * (scores.z > ENTRY_Z - 1) * ~given[self._linear_owner]
         return [sample.causes[self._linear_owner[gain.argmax()]]] if gain.max() > least_gain else []
+
+    def suspects(self, fit: Fit, residual: Rows) -> list[Cause]:
+        """The likeliest few causes, however weakly they show."""
+        given = self._given(fit)
+        candidates = [
+            *islice(self._singles(residual, given), SUSPECTS),
+            *islice(self._pairs(residual, given), SUSPECTS),
+        ]
+        owners = dict.fromkeys(owner for _, made_of in candidates for owner in made_of if not given[owner])
+        return [self._sample.causes[owner] for owner in owners]
 
     def _given(self, fit: Fit) -> np.ndarray:
         return np.array([cause in fit.given for cause in self._sample.causes])

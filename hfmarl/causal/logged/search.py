@@ -16,6 +16,7 @@ NEGLIGIBLE = 5e-4
 SHARE_OF_UNEXPLAINED = 0.3
 # A cause that explains this share of what is new in the effect is more than trees could explain away.
 OBVIOUS = 0.03
+FAINT = 0.005
 
 
 class Search:
@@ -42,6 +43,24 @@ class Search:
         # A shift can be spread thinly over many functions, so the site always gets the full test.
         if site and site not in found and self._surprise(site, found) > self._bar:
             found.append(site)
+        found = self._pruned(found)
+        return self._without_borrowed_shift(site, found) if site and site in found else found
+
+    def _without_borrowed_shift(self, site: Cause, found: list[Cause]) -> list[Cause]:
+        """A faint shift may be that of several causes which shift, and are each too weak to be found."""
+        others = [cause for cause in found if cause is not site]
+        fit = self._fit(others)
+        if not self._sample.roles_span_sites or self._shows(Dependence(fit, site), fit, FAINT * self._news):
+            return found
+        widened = [*others, *(cause for cause in self._screen.suspects(fit, fit.rough) if cause is not site)]
+        return self._pruned(widened) if self._surprise(site, widened) <= self._bar else found
+
+    def _shows(self, test: Dependence, fit: Fit, least_gain: float) -> bool:
+        if test.surprise(fit.rough, least_gain) > self._bar:
+            return True
+        return self._has_spread and test.surprise(fit.rough_spread, least_gain) > self._bar
+
+    def _pruned(self, found: list[Cause]) -> list[Cause]:
         surprise = {cause: self._surprise(cause, found) for cause in reversed(self._sample.causes) if cause in found}
         doubtful = [cause for cause in surprise if surprise[cause] <= self._bar]
         # One at a time: two causes that stand in for each other both fail while the other is given.
