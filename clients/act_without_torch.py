@@ -45,7 +45,12 @@ class ExportedPolicy:
         levels = about["sites"][about["target"]] if factors is None else factors
         self.roles = {agent: role for role, agent in enumerate(about["agents"])}
         self._default_role = about["default_role"] if new_graph else None
-        self._factors = np.array([[levels[name] for name in about["factors"]]], np.float32)
+        # Where the target's agents differ, each has factors of its own.
+        own = about.get("agent_factors", {}).get(about["target"], {}) if factors is None and not new_graph else {}
+        self._factors = {
+            agent: np.array([[values[name] for name in about["factors"]]], np.float32)
+            for agent, values in {None: levels, **own}.items()
+        }
         self._parts = {part.name: PARTS[part.name] for part in self.session.get_inputs() if part.name in PARTS}
         self._continuous = "actions" in about
         self._random = np.random.default_rng(seed)
@@ -57,7 +62,7 @@ class ExportedPolicy:
     def _run(self, output: str, agent: str, observation: Mapping[str, Any]) -> NDArray[np.float32]:
         role = self.roles[agent] if self._default_role is None else self._default_role
         inputs = {name: np.asarray(observation[name], kind)[None] for name, kind in self._parts.items()}
-        inputs |= {"role": np.array([role], np.int64), "factors": self._factors}
+        inputs |= {"role": np.array([role], np.int64), "factors": self._factors.get(agent, self._factors[None])}
         return self.session.run([output], inputs)[0][0]
 
     def act(self, agent: str, observation: Mapping[str, Any], *, greedy: bool = False) -> Any:

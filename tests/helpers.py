@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
-from hfmarl.causal.masks import Discovery
+from hfmarl.causal.factor_model import LevelModel
 from hfmarl.causal.statistics import Columns
 from hfmarl.cli.main import app
 from hfmarl.federation.followers import Followers
@@ -122,9 +122,12 @@ def copy_of(record):
 
 
 def make_schema(layout, *, hidden=(4,), kappa=1, **scopes):
-    causes, effects = Columns.of(layout).causes, len(WIRELESS_MASKS)
-    discovery = Discovery(WIRELESS_MASKS, torch.zeros(causes, effects), torch.zeros(causes), torch.ones(effects))
-    return Schema.build(layout, discovery, ModelSettings(hidden=list(hidden), kappa=kappa), SegmentScopes(**scopes))
+    columns = Columns.of(layout)
+    weights = torch.eye(columns.total)[columns.causes + 1 : columns.causes + 2].tolist()
+    level = LevelModel(names=["queue_2"], weights=weights, offsets=[0], residual_variances=[1])
+    model = ModelSettings(hidden=list(hidden), kappa=kappa)
+    factors = level.upgraded([*layout.variables, layout.reward])
+    return Schema.build(layout, WIRELESS_MASKS, factors, model, SegmentScopes(**scopes))
 
 
 class RecordedPlant:

@@ -31,12 +31,14 @@ VARIABLES = (Variable("dropped", 0, 1), Variable("volts", 200, 260), Variable("l
 def invented_schema(*, kept=("volts", "load"), factors=("load", "reward"), **changes):
     """Bounds unlike wireless's, where most scaling mistakes would not show."""
     schema = make_schema(wireless(grid=2).layout)
+    level = schema.factor_model.factors[0].model_dump()
+    bounds = {variable.name: vars(variable) for variable in (*VARIABLES, Variable("reward", -10, 0))}
     fields = {
         "roles": ("north", "south"),
         "variables": VARIABLES,
         "reward": Variable("reward", -10, 0),
         "masks": {"dropped": (), "volts": (), "load": (), "reward": kept},
-        "factor_model": schema.factor_model.model_copy(update={"names": factors}),
+        "factor_model": {"factors": [level | bounds[name] for name in factors]},
         "slots": (1, 3),
         "context": 2,
         "actions": 4,

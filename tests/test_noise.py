@@ -78,8 +78,11 @@ def test_factor_estimates_are_as_noisy_as_the_guarantee_demands_and_say_so():
     plant = RecordedPlant(layout, random_record(scenario, batch * repeats))
     explorers, noise = Explorers(layout, torch.arange(16), plant, WatchedLedger(16)), seeded_noise(seeded())
     model = make_schema(layout).factor_model
-    found = [explorers.factor_levels(model, range(n * batch, (n + 1) * batch), noise) for n in range(repeats)]
-    levels = torch.cat([level for level, _ in found], 1)
-    assert float(levels.std()) == pytest.approx(MULTIPLIER / batch, rel=0.05)
-    assert float(found[0][1][0].sqrt()) == pytest.approx(MULTIPLIER / batch, rel=0.01)
+    found = [explorers.readings(model, range(n * batch, (n + 1) * batch), noise) for n in range(repeats)]
+    levels = torch.cat([readings.scores.sum(2) for readings in found], 1)
+    counts = torch.cat([readings.information.sum(2) for readings in found], 1)
+    # An episode adds a level within ±1, and 0.35 for its count.
+    expected = MULTIPLIER * (1 + 0.35**2) ** 0.5 / batch
+    assert (float(levels.std()), 0.35 * float(counts.std())) == pytest.approx((expected, expected), rel=0.05)
+    assert float(found[0].noise[0].sqrt()) == pytest.approx(expected, rel=0.01)
     assert largest_correlation(levels) < 0.35

@@ -92,7 +92,7 @@ def explorer_release(record, statistic):
     ledger = WatchedLedger(9)
     explorers = Explorers(LAYOUT, torch.arange(9), RecordedPlant(LAYOUT, record), ledger)
     if statistic == "factors":
-        explorers.factor_levels(make_schema(LAYOUT).factor_model, range(EPISODES), no_noise)
+        explorers.readings(make_schema(LAYOUT).factor_model, range(EPISODES), no_noise)
     else:
         explorers.moments(range(EPISODES), no_noise)
     return ledger.released[statistic == "moments"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hfmarl.causal.statistics import Columns, Moments
+from hfmarl.causal.statistics import Moments
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,6 @@ class Evidence:
     moved: Tensor
     moved_noise: Tensor
     transitions: Tensor
-
-    @staticmethod
-    def shapes(columns: Columns) -> dict[str, tuple[int, ...]]:
-        row, square = (columns.total,), (columns.total, columns.total)
-        parts = {"mean": row, "mean_noise": row, "covariance": square, "covariance_noise": square}
-        return {**parts, "moved": (columns.variables,), "moved_noise": (), "transitions": ()}
 
     @classmethod
     def of_site(cls, moments: Moments) -> "Evidence":

@@ -1,10 +1,10 @@
-"""Finds which variable drives which, by linear conditional independence on pooled evidence.
+"""Finds which variable drives which, by conditional independence on pooled evidence.
 
 An edge is dropped only when it is both insignificant and confidently small, with the noise counted in
 the error. Noise can still hide an edge that is real but small, so `_spare` puts back what may be needed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.statistics import Columns
+from hfmarl.errors import UserError, suggest
 from hfmarl.worlds.contract import Layout
 
 Masks = dict[str, tuple[str, ...]]
@@ -30,53 +31,91 @@ MINOR_SHARE_OF_SHIFT = 0.3
 NEGLIGIBLE_SHARE_OF_REWARD = 0.15
 NEGLIGIBLE_MOVING = 0.05
 NEGLIGIBLE_VARIANCE = 0.01
+# A direction that keeps less of its variance than this, once the other causes are known, is too thin to test.
+THIN = 0.05
 ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
 class Discovery:
+    """Masks keep whatever could not be ruled out. The tensors hold only what was established."""
+
     masks: Masks
-    coefficients: Tensor
-    """[cause, effect] of the linear transition model, zero where no edge is established."""
-    cause_means: Tensor
-    residual_variance: Tensor
+    causes: Tensor
+    """[cause, effect] True for the columns of each established edge."""
+    shifts: Tensor
+    """[effect] how far a mechanism differs between sites, in standard deviations of the effect, or zero."""
+    slopes_shift: Tensor
+    """[effect] True where more than the level differs."""
+    memory: Tensor
+    """[effect] how many steps in a row tell no more than one, for a variable that only drives itself; else 1."""
 
 
-def discover(sites: Sequence[Evidence], layout: Layout) -> Discovery:
+def discover(sites: Sequence[Evidence], layout: Layout, given: Mapping[str, Sequence[str]] | None = None) -> Discovery:
+    """`given` masks take the place of the test. If they mark no shifting mechanism, that part is still tested."""
     variables, columns = [variable.name for variable in layout.variables], Columns.of(layout)
-    pool = Evidence.pooled(sites)
-    causes = columns.causes
+    pool, effects = Evidence.pooled(sites), [*variables, REWARD]
     constant = _constant_variables(pool, sites, columns)
     # Index of each cause's variable; all of a slot's action columns share the last index.
     kind = torch.arange(columns.per_slot).clamp(max=columns.variables).repeat(columns.slots)
     in_play = ~torch.cat([constant, torch.tensor([False])])[kind] & _possible_causes(layout)
-    fit = _regress(pool, in_play.nonzero()[:, 0], causes)
+    memory = _memory(pool, columns, layout.episode_length)
+    fit = _regress(pool, in_play.nonzero()[:, 0], columns, memory[kind])
 
-    negligible = torch.full((columns.variables + 1,), NEGLIGIBLE_EFFECT, dtype=torch.float64)
-    negligible[-1] = min(NEGLIGIBLE_EFFECT, NEGLIGIBLE_SHARE_OF_REWARD * float(fit.explained[-1].sqrt()))
-    present = ~_is_nothing(fit.effects, fit.errors, negligible) & in_play[:, None]
-    present[:, :-1] &= ~constant
+    names = _cause_names(layout)
+    group = kind + (torch.arange(columns.causes) >= columns.per_slot) * len(effects)
 
-    names = [*variables, ACTION]
-    group = kind + (torch.arange(causes) >= columns.per_slot) * len(names)
-    names += [NEIGHBOUR + name for name in names]
-    edges = torch.zeros(len(names), present.shape[1]).index_add_(0, group, present.float()) > 0
-    edges[: columns.variables, -1] |= _spare(edges, constant, noised=bool(pool.moved_noise > 0))
-    to_units = fit.spread[causes:] / fit.spread[:causes, None]
-    coefficients = fit.effects * to_units
-    residual = fit.unexplained * fit.spread[causes:].square()
-    # With every coefficient: many effects too small for an edge can add up to look like a shift.
-    shifts = _shifting_effects(pool, sites, coefficients, fit.errors * to_units, residual)
-    shifts[:-1] &= ~constant
+    def by_name(found: Tensor) -> Tensor:
+        found = found & in_play[:, None] & ~torch.cat([constant, torch.tensor([False])])
+        return torch.zeros(len(names), len(effects)).index_add_(0, group, found.float()) > 0
 
-    parents = torch.cat([edges, shifts[None]]).T.tolist()
+    established = by_name(fit.effects.abs() > SIGNIFICANT * (fit.errors + ROUNDING))
+    if given:
+        edges = torch.tensor([[name in given[effect] for effect in effects] for name in names])
+        established &= edges
+    else:
+        negligible = torch.full((len(effects),), NEGLIGIBLE_EFFECT, dtype=torch.float64)
+        negligible[-1] = min(NEGLIGIBLE_EFFECT, NEGLIGIBLE_SHARE_OF_REWARD * float(fit.explained[-1].sqrt()))
+        present = ~_is_nothing(fit.effects, fit.errors, negligible)
+        present[: columns.variables] |= fit.bent
+        edges = by_name(present)
+        edges[: columns.variables, -1] |= _spare(edges, constant, noised=bool(pool.moved_noise > 0))
+
+    # A variable that only drives itself can differ between sites only if its own mechanism or start does.
+    selves = torch.eye(len(effects), dtype=torch.bool)
+    alone = ~(established & ~selves.repeat(2, 1)).any(0) & established.any(0)
+    alone[-1] = False
+    causes = established[group] & in_play[:, None] & ~alone
+    memory = torch.where(alone, memory, 1.0)
+    shifts = _shifts(pool, sites, fit, causes, alone, memory)
+    shifting = shifts.possible & ~torch.cat([constant, torch.tensor([False])])
+    if given and any(SITE in parents for parents in given.values()):
+        shifting = torch.tensor([SITE in given[effect] for effect in effects])
+
+    parents = torch.cat([edges, shifting[None]]).T.tolist()
     masks = {
         effect: tuple(name for name, is_parent in zip([*names, SITE], row, strict=True) if is_parent)
-        for effect, row in zip([*variables, REWARD], parents, strict=True)
+        for effect, row in zip(effects, parents, strict=True)
     }
-    # An edge that noise left in has a coefficient made of noise, which would bend the factors.
-    established = fit.effects.abs() > SIGNIFICANT * (fit.errors + ROUNDING)
-    return Discovery(masks, coefficients * edges[group] * established, pool.mean[:causes], residual)
+    return Discovery(masks, causes, shifts.size, shifts.in_slopes, memory)
+
+
+def _cause_names(layout: Layout) -> list[str]:
+    own = [*(variable.name for variable in layout.variables), ACTION]
+    return [*own, *(NEIGHBOUR + name for name in own)]
+
+
+def require_masks_fit(masks: Mapping[str, Sequence[str]], layout: Layout) -> None:
+    """For the masks that a user gave, if any."""
+    effects, causes = [*(variable.name for variable in layout.variables), REWARD], [*_cause_names(layout), SITE]
+    for effect, parents in masks.items():
+        for name, known in ((effect, effects), *((parent, causes) for parent in parents)):
+            if name not in known:
+                raise UserError(
+                    f"discovery.public_masks names {name!r:.80}, which this scenario lacks. {suggest(name, known)}"
+                )
+    if missing := [effect for effect in effects if masks and effect not in masks]:
+        raise UserError(f"discovery.public_masks lacks {', '.join(missing)}. List the causes of every variable.")
 
 
 def _possible_causes(layout: Layout) -> Tensor:
@@ -117,53 +156,112 @@ def _constant_variables(pool: Evidence, sites: Sequence[Evidence], columns: Colu
     return constant
 
 
+def _memory(pool: Evidence, columns: Columns, steps: int) -> Tensor:
+    """[variable, and 1 for the action] (1 + ρ) / (1 − ρ): by this factor, a slow variable's steps tell less."""
+    now = torch.arange(columns.variables)
+    variance = pool.covariance[now, now] + CONFIDENT * pool.covariance_noise[now, now].sqrt()
+    lagged = (pool.covariance[now, now + columns.causes] / variance.clamp(min=ROUNDING)).clamp(0, 1 - ROUNDING)
+    return torch.cat([((1 + lagged) / (1 - lagged)).clamp(max=steps), torch.ones(1)])
+
+
 @dataclass(frozen=True)
 class _Fit:
-    """A regression of all effects on all causes, in standard deviations."""
+    """A regression of all effects on all causes, in standard deviations. Matrices are [cause, effect]."""
 
     spread: Tensor
     effects: Tensor
     errors: Tensor
     explained: Tensor
-    unexplained: Tensor
+    bent: Tensor
+    """[variable, effect] True where a variable's bend clearly explains more of an effect."""
 
 
-def _regress(pool: Evidence, used: Tensor, causes: int) -> _Fit:
+def _regress(pool: Evidence, used: Tensor, columns: Columns, memory: Tensor) -> _Fit:
+    causes, count = columns.causes, columns.variables + 1
     floor = CONFIDENT * pool.covariance_noise.diagonal().sqrt() + ROUNDING**2
     spread = torch.maximum(pool.covariance.diagonal(), floor).sqrt()
     scales = spread[:, None] * spread
-    correlation, noise = (pool.covariance / scales)[used], (pool.covariance_noise / scales.square())[used]
-    eigenvalues, eigenvectors = torch.linalg.eigh(correlation[:, used])
-    inverse = eigenvectors / eigenvalues.clamp(min=ROUNDING) @ eigenvectors.T
-    effects = inverse @ correlation[:, causes:]
-    explained = (effects * correlation[:, causes:]).sum(0).clamp(0, 1)
+    correlation, noise = pool.covariance / scales, pool.covariance_noise / scales.square()
+    inverse = _inverse(correlation[used][:, used], ROUNDING)
+    # Bends are regressed like effects, which leaves the part of each that no linear cause holds.
+    effects = inverse @ correlation[used, causes:]
+    explained = (effects * correlation[used, causes:]).sum(0).clamp(0, 1)
     # First-order error: sampling, noise in the cause-effect moments, and noise in the cause-cause ones.
-    variance = inverse.diagonal()[:, None] * (1 - explained) / pool.transitions
-    variance += inverse.square() @ (noise[:, causes:] + noise[:, used] @ effects.square())
+    score_noise = noise[:, causes:] + noise[:, used] @ effects.square()
+    variance = (inverse.diagonal() * memory[used])[:, None] * (1 - explained) / pool.transitions
+    variance += inverse.square() @ score_noise[used]
+
+    left = correlation[columns.total :, causes:] - effects[:, count:].T @ correlation[used, causes:]
+    bend = left[:, count:].diagonal()[:, None]
+    error = bend * memory[: columns.variables, None] / pool.transitions + score_noise[columns.total :, :count]
+    error += effects[:, count:].T.square() @ score_noise[used, :count]
+    least = torch.maximum(SIGNIFICANT**2 * error, NEGLIGIBLE_EFFECT**2 * bend)
+    bent = (left[:, :count].square() > least) & (bend > THIN)
 
     def for_all_causes(values: Tensor) -> Tensor:
-        return values.new_zeros(causes, values.shape[1]).index_copy_(0, used, values)
+        return values.new_zeros(causes, count).index_copy_(0, used, values[:, :count])
 
-    beyond_chance = (explained - variance.sum(0)).clamp(min=0)
-    return _Fit(spread, for_all_causes(effects), for_all_causes(variance.sqrt()), beyond_chance, 1 - beyond_chance)
+    beyond_chance = (explained - variance.sum(0)).clamp(min=0)[:count]
+    return _Fit(spread, for_all_causes(effects), for_all_causes(variance.sqrt()), beyond_chance, bent)
 
 
-def _shifting_effects(
-    pool: Evidence, sites: Sequence[Evidence], coefficients: Tensor, errors: Tensor, residual: Tensor
-) -> Tensor:
-    """Effects whose level may differ between sites by more than their causes explain."""
-    causes = len(coefficients)
-    spread = pool.covariance.diagonal()[causes:].clamp(min=0).sqrt()
+def _inverse(matrix: Tensor, floor: float) -> Tensor:
+    """Of a covariance whose small eigenvalues noise or rounding may have spoilt."""
+    eigenvalues, eigenvectors = torch.linalg.eigh(matrix)
+    inverse: Tensor = eigenvectors / eigenvalues.clamp(min=floor) @ eigenvectors.T
+    return inverse
+
+
+@dataclass(frozen=True)
+class _Shifts:
+    """[effect] how mechanisms differ between sites."""
+
+    possible: Tensor
+    size: Tensor
+    in_slopes: Tensor
+
+
+def _shifts(
+    pool: Evidence, sites: Sequence[Evidence], fit: _Fit, causes: Tensor, alone: Tensor, memory: Tensor
+) -> _Shifts:
+    count, effects = causes.shape
     if len(sites) == 1:
-        return torch.zeros(len(residual), dtype=torch.bool)
+        nothing = torch.zeros(effects, dtype=torch.bool)
+        return _Shifts(nothing, nothing.double(), nothing)
+    # With every coefficient: many effects too small for an edge can add up to look like a shift.
+    slopes, errors, residual = fit.effects * ~alone, fit.errors * ~alone, torch.where(alone, memory, 1 - fit.explained)
     sizes, variances = [], []
     for site in sites:
-        gap = site.mean - pool.mean
-        sizes.append((gap[causes:] - gap[:causes] @ coefficients).abs())
-        noise = site.mean_noise[causes:] + site.mean_noise[:causes] @ coefficients.square()
-        variances.append(noise + gap[:causes].square() @ errors.square() + residual / site.transitions)
+        gap, noise = ((site.mean - pool.mean) / fit.spread), site.mean_noise / fit.spread.square()
+        sizes.append((gap[count : count + effects] - gap[:count] @ slopes).abs())
+        variance = noise[count : count + effects] + noise[:count] @ slopes.square()
+        variances.append(variance + gap[:count].square() @ errors.square() + residual / site.transitions)
     size, error = torch.stack(sizes), torch.stack(variances).sqrt()
-    possibly_large = size + CONFIDENT * error > NEGLIGIBLE_SHIFT * spread + ROUNDING
-    # A linear model's misfit makes every effect shift a little, so a small shift must also be among the largest.
-    certain = torch.where(size > SIGNIFICANT * error + ROUNDING, size / (spread + ROUNDING), 0.0)
-    return (possibly_large | (certain > MINOR_SHARE_OF_SHIFT * certain.max())).any(0)
+    possibly_large = (size + CONFIDENT * error > NEGLIGIBLE_SHIFT + ROUNDING).any(0)
+    level = torch.where(size > SIGNIFICANT * error + ROUNDING, size, 0.0).amax(0)
+    slope = _slope_shifts(sites, fit, causes)
+    # Once a variable shifts, a linear model's misfit makes its effects shift a little too. The reward has no effects.
+    total = torch.hypot(level, slope)
+    clear = total > MINOR_SHARE_OF_SHIFT * total[:-1].max()
+    return _Shifts(possibly_large | clear, total * clear, clear & (slope > MINOR_SHARE_OF_SHIFT * level))
+
+
+def _slope_shifts(sites: Sequence[Evidence], fit: _Fit, causes: Tensor) -> Tensor:
+    """[effect] the most that a site's own slopes explain beyond the pooled ones, or zero unless a χ² test is clear."""
+    count, effects = causes.shape
+    scales = fit.spread[:count, None] * fit.spread[: count + effects]
+    sizes, statistic = torch.zeros(len(sites), effects, dtype=torch.float64), torch.zeros(effects, dtype=torch.float64)
+    for size, site in zip(sizes, sites, strict=True):
+        correlation = site.covariance[:count, : count + effects] / scales
+        noise = site.covariance_noise[:count, : count + effects] / scales.square()
+        scores = correlation[:, count:] - correlation[:, :count] @ fit.effects
+        variances = noise[:, count:] + noise[:, :count] @ fit.effects.square() + 1 / site.transitions
+        statistic += (scores.square() / variances * causes).sum(0)
+        for effect, picked in enumerate(causes.T):
+            score, inverse = scores[picked, effect], _inverse(correlation[picked, :count][:, picked], THIN)
+            size[effect] = score @ inverse @ score - inverse.diagonal() @ variances[picked, effect] * (
+                1 - 1 / len(sites)
+            )
+    freedom = causes.sum(0) * (len(sites) - 1)
+    clear = statistic > freedom + SIGNIFICANT * (2 * freedom).sqrt() + SIGNIFICANT**2 / 2
+    return sizes.amax(0).clamp(min=0).sqrt() * clear

@@ -1,8 +1,14 @@
 """Settings of discovery and adaptation."""
 
-from pydantic import Field
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, field_validator
 
 from hfmarl.section import Section
+
+MAX_MASK_FILE_BYTES = 16 * 2**20
 
 
 class DiscoverySettings(Section):
@@ -12,6 +18,24 @@ class DiscoverySettings(Section):
     """Episodes for finding masks. With too few for the noise, irrelevant variables stay in."""
     factor_episodes: int = Field(256, ge=1, le=10_000_000)
     """Episodes for estimating a source site's domain factors."""
+    public_masks: dict[str, list[str]] = {}
+    """Masks to use in place of the federated test: each variable's causes, or a file of `hfmarl discover --json`.
+    Setting this declares the data behind them public, since no ε covers it."""
+
+    @field_validator("public_masks", mode="before")
+    @classmethod
+    def _read_a_file(cls, masks: Any) -> Any:
+        """Settings hold the table itself, so that runs and bundles never need the file again."""
+        if not isinstance(masks, str | Path):
+            return masks
+        try:
+            if Path(masks).is_file() and Path(masks).stat().st_size <= MAX_MASK_FILE_BYTES:
+                return json.loads(Path(masks).read_bytes())["parents"]
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            pass
+        raise ValueError(
+            "should be a table, or a file of at most 16 MB with the output of `hfmarl discover --json`"
+        )
 
 
 class AdaptSettings(Section):

@@ -1,7 +1,8 @@
 """What a follower computes for discovery: sums of bounded per-episode terms, ready for noise.
 
 Everything is scaled to about [-1, 1]. A transition's *columns* are its causes (each slot's variables and
-action columns) and then its effects (the follower's next variables and its reward).
+action columns) and then its effects (the follower's next variables and its reward). Moments add the
+*bend* of each own variable, its distance from its mean, by which a cause with no linear effect can be seen.
 """
 
 import math
@@ -18,6 +19,9 @@ from hfmarl.worlds.rollout import Record
 MIN_VARIANCE = 1e-4
 # Room above the typical norm of an episode's moments, so that few episodes are clipped.
 MOMENT_HEADROOM = 1.1
+# The mean of |z| for a standard normal z, and its variance.
+MEAN_BEND, BEND_VARIANCE = 0.8, 0.36
+LEAST_COVERAGE = 0.25
 
 
 @dataclass(frozen=True)
@@ -45,13 +49,17 @@ class Columns:
         return self.causes + self.variables + 1
 
     @property
+    def with_bends(self) -> int:
+        return self.total + self.variables
+
+    @property
     def survey_norm(self) -> float:
         """The largest norm that a survey term can have."""
         return math.sqrt(2 * (self.per_slot + self.variables + 1) + self.variables)
 
     def moment_norm(self, steps: int) -> float:
         """A little above the expected norm of an episode's mean z·zᵀ, for independent standardised z."""
-        size = self.total + 1
+        size = self.total + BEND_VARIANCE * self.variables + 1
         return MOMENT_HEADROOM * math.sqrt(size**2 / steps + size)
 
     def spread_out(self, own: Tensor, link: Link) -> Tensor:
@@ -93,8 +101,9 @@ class Survey:
 def moment_sum(own: Tensor, survey: Survey, columns: Columns, link: Link, clip: float | None) -> Tensor:
     """[follower, column + 1, column + 1] each episode's mean z·zᵀ, with z the standardised columns and 1."""
     standard = (own - survey.centre[:, :, None, None]) / survey.spread[:, :, None, None]
-    # The constant rides along as one more effect.
-    rows = columns.spread_out(torch.cat([standard, torch.ones_like(standard[:, :1])], 1), link)
+    # Bends and the constant ride along as more effects.
+    bends = standard[:, : columns.variables].abs() - MEAN_BEND
+    rows = columns.spread_out(torch.cat([standard, bends, torch.ones_like(standard[:, :1])], 1), link)
     steps = rows.shape[2]
     rows = rows.permute(0, 3, 2, 1).contiguous()
     weights = torch.ones(rows.shape[:2])
@@ -123,7 +132,7 @@ class Moments:
 
     @staticmethod
     def shapes(followers: int, columns: Columns) -> dict[str, tuple[int, ...]]:
-        size = columns.total
+        size = columns.with_bends
         widths = {"mean": size, "covariance": size * (size + 1) // 2, "spread": size, "moved": columns.variables}
         return {name: (followers, width) for name, width in {**widths, "noise": 3}.items()} | {"coverage": (followers,)}
 
@@ -131,10 +140,19 @@ class Moments:
     def from_release(
         cls, released: Tensor, survey: Survey, columns: Columns, link: Link, noise_std: Tensor, transitions: int
     ) -> "Moments":
-        centre, spread = columns.spread_out(survey.centre, link), columns.spread_out(survey.spread, link)
-        symmetric = (released + released.mT) / 2
+        centre = torch.cat([columns.spread_out(survey.centre, link), torch.zeros_like(survey.moved)], 1)
+        spread = torch.cat([columns.spread_out(survey.spread, link), torch.ones_like(survey.moved)], 1)
+        coverage = released[:, -1, -1:]
+        # Missing and clipped episodes shrink every moment alike. A coverage that may be mere noise is left alone.
+        counted = torch.where(coverage < 1 - 3 * noise_std, coverage.clamp(min=LEAST_COVERAGE), 1.0)
+        symmetric = (released + released.mT) / (2 * counted[:, :, None])
         mean = symmetric[:, -1, :-1]
-        row, column = torch.triu_indices(columns.total, columns.total)
+        row, column = torch.triu_indices(columns.with_bends, columns.with_bends)
         covariance = (symmetric[:, row, column] - mean[:, row] * mean[:, column]) * spread[:, row] * spread[:, column]
-        noise = torch.cat([survey.noise_std, noise_std / math.sqrt(2), torch.full_like(noise_std, transitions)], 1)
-        return cls(centre + spread * mean, covariance, spread, survey.moved, symmetric[:, -1, -1], noise)
+        noise = torch.cat([survey.noise_std, noise_std / math.sqrt(2) / counted, transitions * counted], 1)
+        return cls(centre + spread * mean, covariance, spread, survey.moved, coverage[:, 0], noise)
+
+    def covariance_of(self, picked: Tensor) -> Tensor:
+        """[follower, column, column] for some of the columns."""
+        size, first, second = self.mean.shape[1], picked[:, None].minimum(picked), picked[:, None].maximum(picked)
+        return self.covariance[:, first * (2 * size - first - 1) // 2 + second]

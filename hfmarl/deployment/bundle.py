@@ -54,7 +54,9 @@ class Bundle(BaseModel):
         constants = layout.context.shape[1] + columns.variables + 2
         gates = constants if model.gain_scheduling else 1
         network = Architecture(inputs, constants, model.hidden, layout.actions.size, gates)
-        return 2**20 + 64 * len(layout.agents) + 16 * rows * max(columns.total**2, network.size)
+        # A schema's factor model can have a base and a shift for each role, effect and cause.
+        schema = len(layout.agents) * (64 + 24 * (columns.variables + 1) * (columns.causes + 4))
+        return 2**20 + schema + 16 * rows * max(columns.with_bends**2, network.size)
 
     def save(self) -> None:
         self.state_folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +96,7 @@ class HeadBundle(Bundle):
 
     @property
     def max_bytes(self) -> int:
-        return self.message_limit(self.settings.scenario.agent_count + len(self.sources))
+        return self.message_limit(self.settings.scenario.agent_count * max(len(self.sources), 1))
 
 
 class DeviceBundle(Bundle):

@@ -82,7 +82,7 @@ class Cluster:
                 names = [part.name for part in self.head.schema.segments if newcomer or part.scope != "personal"]
                 changes["version"] = int(notice.weights.versions[0])
                 arrays = {
-                    "factors": notice.factors,
+                    "factors": notice.factors[member.agents],
                     **{name: notice.weights.segments[name][member.agents] for name in names},
                 }
             payload = encode(self._bundle.federation, notice.order.model_copy(update=changes), arrays)

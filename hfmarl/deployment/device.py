@@ -220,8 +220,7 @@ class Device:
                 if kind == "moments":
                     tensors = vars(explorers.moments(slots, system_noise))
                 elif schema is not None:
-                    levels, variances = explorers.factor_levels(schema.factor_model, slots, system_noise)
-                    tensors = {"levels": levels, "variances": variances}
+                    tensors = vars(explorers.readings(schema.transition_model, slots, system_noise))
         # Noised sums are always finite. A NaN is a neighbour that dropped out before the last exchange.
         if tensors and all(part.isfinite().all() for part in tensors.values()):
             outgoing = Outgoing(Upload(kind=kind, first_slot=slots.start, end_slot=slots.stop), tensors)
@@ -246,10 +245,12 @@ class Device:
         # Even a device that cannot learn from this batch plays it in full, since its neighbours need its values.
         pieces = list(
             self.plant.play(
-                slots, self.plant.resting_actor, lambda record: followers.experience(acting, record, progress)[0]
+                slots,
+                followers.exploring_actor(acting),
+                lambda record: followers.experience(acting, record, progress)[0],
             )
         )
-        episodes = sum(piece.objective.actions.shape[2] for piece in pieces)
+        episodes = sum(piece.objective.columns[1] for piece in pieces)
         fresh = slots.start >= self._ledger.next_slot and 2 * episodes > len(slots)
         if self._free() and fresh and self._ledger.affords(["training"], slots):
             self._in_background(partial(self._learn, acting, pieces, slots, progress, self.plant.slot_end()))

@@ -57,7 +57,7 @@ class DeviceModel:
             return
         segments = checked(arrays, {segment.name: (count, segment.size) for segment in wanted})
         if self.followers is None:
-            self._factors = checked(arrays, {"factors": (len(schema.factors),)})["factors"]
+            self._factors = checked(arrays, {"factors": (count, len(schema.factors))})["factors"]
         followers = self.followers or self._build(schema, self._factors)
         followers.receive(Parcel(schema.digest, torch.arange(count), torch.full((count,), version), segments))
         self.publish(followers)

@@ -6,8 +6,8 @@ import time
 import torch
 from torch import Tensor
 
-from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.factors import Estimate
+from hfmarl.causal.readings import Readings
 from hfmarl.causal.statistics import Moments
 from hfmarl.deployment.head_state import LOOK_SECONDS, HeadState
 from hfmarl.deployment.protocol import Survey, survey_slots
@@ -27,7 +27,7 @@ def agree_on_schema(state: HeadState) -> None:
     if peers.schema is not None:
         return
     if bundle.trains and bundle.site not in peers.evidence:
-        peers.evidence[bundle.site] = Evidence.of_site(Moments(**_survey(state, "moments")))
+        peers.evidence[bundle.site] = Moments(**_survey(state, "moments"))
         state.announce("wait")
     state.wait(
         lambda: peers.schema is not None or (bundle.trains and peers.evidence.keys() >= set(bundle.sources)),
@@ -36,7 +36,8 @@ def agree_on_schema(state: HeadState) -> None:
     )
     if peers.schema is None:
         agreement = Agreement(peers.evidence, all_sites=bundle.sources)
-        state.adopt_schema(agreement.schema(bundle.scenario.layout, settings.model, settings.federation.segments))
+        scopes, public_masks = settings.federation.segments, settings.discovery.public_masks
+        state.adopt_schema(agreement.schema(bundle.scenario.layout, settings.model, scopes, public_masks))
     peers.evidence.clear()
     state.progressed()
     state.announce("wait")
@@ -46,8 +47,7 @@ def estimate_factors(state: HeadState) -> None:
     head, bundle, peers = state.head, state.bundle, state.peers
     if bundle.site in head.factors:
         return
-    found = _survey(state, "factors")
-    own = Estimate.of_site(found["levels"], found["variances"].clamp(min=0))
+    readings, prior = Readings(**_survey(state, "factors")), None
     if not bundle.trains:
         # Factors take a round to cross each link, and a source that is down may never send its own.
         enough_rounds = min(len(bundle.sources), state.settings.train.rounds)
@@ -67,8 +67,8 @@ def estimate_factors(state: HeadState) -> None:
         assert newest is not None
         head.factors = dict(newest.factors)
         head.adopt(newest.segments)
-        own = own.given(Estimate.prior([head.factors[site] for site in sorted(head.factors)]))
-    head.factors[bundle.site] = own
+        prior = Estimate.prior([head.factors[site] for site in sorted(head.factors)])
+    head.factors[bundle.site] = Estimate.of_site(readings, prior)
     state.progressed()
 
 

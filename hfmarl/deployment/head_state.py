@@ -73,7 +73,7 @@ class HeadState:
         cluster.notice = Notice(order)
         if head and task in ("train", "act"):
             weights = head.download(torch.arange(len(head.schema.roles)), newcomers=True)
-            cluster.notice = Notice(order, weights, head.factors[self.bundle.site].mean)
+            cluster.notice = Notice(order, weights, head.factors[self.bundle.site].by_agent(len(head.schema.roles)))
         self.changed.notify_all()
 
     def progressed(self) -> None:

@@ -3,8 +3,8 @@
 import torch
 from pydantic import BaseModel
 
-from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.factors import Estimate
+from hfmarl.causal.statistics import Moments
 from hfmarl.deployment.bundle import HeadBundle
 from hfmarl.federation.head import Head
 from hfmarl.federation.schema import Schema
@@ -39,7 +39,7 @@ class HeadStore:
     def __init__(self, bundle: HeadBundle) -> None:
         self._bundle, self._path = bundle, bundle.state_folder / "head.safetensors"
 
-    def save(self, record: HeadRecord, head: Head | None, evidence: dict[str, Evidence]) -> None:
+    def save(self, record: HeadRecord, head: Head | None, evidence: dict[str, Moments]) -> None:
         """Until there is a head, the site's own evidence is kept, since its episodes are costly to play again."""
         own = evidence.get(self._bundle.site)
         tensors = head.state() if head else vars(own) if own else {}
@@ -50,11 +50,12 @@ class HeadStore:
         }
         storage.write_tensors(self._path, tensors, details)
 
-    def load(self) -> tuple[HeadRecord, Head | None, dict[str, Evidence]]:
+    def load(self) -> tuple[HeadRecord, Head | None, dict[str, Moments]]:
         tensors, details = storage.read_tensors(self._path)
         record = HeadRecord.model_validate(details["record"])
         if details["schema"] is None:
-            return record, None, {self._bundle.site: Evidence(**tensors)} if tensors else {}
+            # Release 0.1.0 kept only the site's pool, from which no factor model follows. Such a head surveys again.
+            return record, None, {self._bundle.site: Moments(**tensors)} if "coverage" in tensors else {}
         head = new_head(self._bundle, Schema.model_validate(details["schema"]))
         for name, live in head.state().items():
             live.copy_(tensors[name])

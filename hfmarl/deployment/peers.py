@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Annotated
 
-import numpy as np
 from pydantic import Field
 
-from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.factors import Estimate
-from hfmarl.causal.statistics import Columns
+from hfmarl.causal.statistics import Columns, Moments
 from hfmarl.deployment.bundle import HeadBundle, Members
 from hfmarl.deployment.calls import Caller, Client, LinkError
 from hfmarl.deployment.codec import Arrays, Header, checked, decode, encode
@@ -38,7 +37,7 @@ class Bulletin(Header):
     round: Count | None = None
     digest: str = Field("", max_length=64)
     degree: int = Field(0, ge=0, le=10**6)
-    factors: dict[str, tuple[list[float], list[float]]] = Field(default_factory=dict)
+    factors: dict[str, Annotated[list[list[float]], Field(min_length=2, max_length=4)]] = Field(default_factory=dict)
 
 
 @dataclass
@@ -52,7 +51,7 @@ class Neighbour:
 class Peers:
     """Everything here is guarded by `changed`, the head's own condition."""
 
-    def __init__(self, bundle: HeadBundle, changed: threading.Condition, evidence: dict[str, Evidence]) -> None:
+    def __init__(self, bundle: HeadBundle, changed: threading.Condition, evidence: dict[str, Moments]) -> None:
         self._bundle, self._changed = bundle, changed
         self.evidence, self.bytes_sent = evidence, 0
         self.schema: Schema | None = None
@@ -131,10 +130,11 @@ class Peers:
     def take(
         self, neighbour: Neighbour, bulletin: Bulletin, arrays: Arrays, on_schema: Callable[[Schema], None]
     ) -> None:
-        shapes = Evidence.shapes(Columns.of(self._bundle.scenario.layout))
+        layout = self._bundle.scenario.layout
+        shapes = Moments.shapes(len(layout.agents), Columns.of(layout))
         for at, site in enumerate(bulletin.sites):
-            evidence = Evidence(**checked(arrays, shapes, np.float64, prefix=f"{at}."))
-            if site not in self._bundle.sources or evidence.transitions < 1:
+            evidence = Moments(**checked(arrays, shapes, prefix=f"{at}."))
+            if site not in self._bundle.sources or evidence.noise[:, 2].sum() < 1:
                 raise RefusedMessageError("It sent evidence for an unknown site, or from no episodes.")
             self.evidence.setdefault(site, evidence)
         if bulletin.full_schema is not None and self.schema is None:

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from hfmarl.causal.masks import require_masks_fit
 from hfmarl.deployment.bundle import Bundle, DeviceBundle, HeadBundle, Members, SiteBundle
 from hfmarl.deployment.credentials import Authority, require_host_name
 from hfmarl.deployment.device_ledger import DeviceLedger
@@ -23,6 +24,7 @@ from hfmarl.runs import storage
 from hfmarl.runs.directory import Run
 from hfmarl.runs.policy import load_model
 from hfmarl.runs.settings import Settings
+from hfmarl.worlds.registry import build_scenario
 from hfmarl.worlds.settings import Site, read_site
 
 OPERATOR = "operator"
@@ -88,6 +90,7 @@ def write_deployment(
     names = [site.name for site in sites]
     plan = Plan(federation=secrets.token_hex(8), settings=settings, port=port, hosts=dict(hosts or {}), sites=names)
     plan.require_addresses()
+    require_masks_fit(settings.discovery.public_masks, build_scenario(settings.scenario).layout)
     start = load_model(Run(start_from)) if start_from else None
     folder.resolve().parent.mkdir(parents=True, exist_ok=True)
     draft = Path(tempfile.mkdtemp(prefix=".deploy-", dir=folder.resolve().parent))

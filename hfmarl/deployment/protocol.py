@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from hfmarl.causal.readings import Readings
 from hfmarl.causal.statistics import Columns, Moments
 from hfmarl.deployment.codec import Header
 from hfmarl.federation.schema import Schema
@@ -18,7 +19,7 @@ Task = Literal["wait", "train", "act"] | Survey
 class Order(Header):
     """It has no field for noise, clipping, batch or site size: a device takes those from its own bundle.
 
-    Its arrays, when `version` is set, are the segments of the device's followers and the site's `factors`.
+    Its arrays, when `version` is set, are the segments and the `factors` of the device's followers.
     """
 
     serial: Count
@@ -61,7 +62,7 @@ def upload_shapes(kind: str, followers: int, columns: Columns, schema: Schema | 
     if kind == "moments" or schema is None:
         return Moments.shapes(followers, columns)
     if kind == "factors":
-        return dict.fromkeys(("levels", "variances"), (followers, len(schema.factors)))
+        return Readings.shapes(followers, len(schema.factors))
     return {segment.name: (followers, segment.size) for segment in schema.segments}
 
 

@@ -3,8 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from hfmarl.causal.evidence import Evidence
+from hfmarl.causal.factor_fit import fit_factors
 from hfmarl.causal.masks import discover
-from hfmarl.federation.schema import Schema
+from hfmarl.causal.statistics import Moments
+from hfmarl.federation.schema import Schema, shifting_effects
 from hfmarl.federation.settings import SegmentScopes
 from hfmarl.learning.settings import ModelSettings
 from hfmarl.worlds.contract import Layout
@@ -13,13 +15,13 @@ from hfmarl.worlds.contract import Layout
 class Agreement:
     """One head's side of it."""
 
-    def __init__(self, known: Mapping[str, Evidence], *, all_sites: Sequence[str]) -> None:
+    def __init__(self, known: Mapping[str, Moments], *, all_sites: Sequence[str]) -> None:
         self._all_sites = all_sites
         self.known = dict(known)
         self.news = dict(self.known)
         """What to pass on in the next round: the evidence first heard in the last one."""
 
-    def hear(self, messages: Sequence[Mapping[str, Evidence]]) -> None:
+    def hear(self, messages: Sequence[Mapping[str, Moments]]) -> None:
         self.news = {site: heard for message in messages for site, heard in message.items() if site not in self.known}
         self.known |= self.news
 
@@ -27,8 +29,11 @@ class Agreement:
     def complete(self) -> bool:
         return self.known.keys() >= set(self._all_sites)
 
-    def schema(self, layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> Schema:
+    def schema(
+        self, layout: Layout, model: ModelSettings, scopes: SegmentScopes, public_masks: Mapping[str, Sequence[str]]
+    ) -> Schema:
         # One fixed order of sites gives every head the same sums, and so the same digest.
-        evidence = [self.known[site] for site in self._all_sites]
-        discovery = discover(evidence, layout)
-        return Schema.build(layout, discovery, model, scopes)
+        sites = [self.known[site] for site in self._all_sites]
+        discovery = discover([Evidence.of_site(site) for site in sites], layout, public_masks)
+        factor_model = fit_factors(sites, discovery, shifting_effects(discovery.masks, acr=model.acr), layout)
+        return Schema.build(layout, discovery.masks, factor_model, model, scopes)

@@ -8,11 +8,11 @@ from typing import Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from hfmarl.causal.factors import FactorModel
+from hfmarl.causal.factor_model import FactorModel
+from hfmarl.causal.readings import Readings
 from hfmarl.causal.statistics import Columns, Moments, Survey, moment_sum, own_transitions, survey_sum
 from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.mechanism import NoiseSource
-from hfmarl.privacy.settings import Stage
 from hfmarl.worlds.contract import Layout
 from hfmarl.worlds.link import Link
 from hfmarl.worlds.rollout import Actor, Record, random_actor
@@ -48,38 +48,35 @@ class Explorers:
         columns, link, steps = Columns.of(self.layout), self.plant.link, self.layout.episode_length
         opening, rest = survey_and_moments(slots)
         first, noise_std = self._release(
-            "discovery", opening, noise, columns.survey_norm, lambda own, clip: survey_sum(own, columns, clip)
+            opening, noise, columns.survey_norm, lambda own, clip: survey_sum(own, columns, clip)
         )
         survey = Survey.from_release(first, columns, noise_std)
         norm = columns.moment_norm(steps)
         second, noise_std = self._release(
-            "discovery", rest, noise, norm, lambda own, clip: moment_sum(own, survey, columns, link, clip)
+            rest, noise, norm, lambda own, clip: moment_sum(own, survey, columns, link, clip)
         )
         return Moments.from_release(second, survey, columns, link, noise_std, len(rest) * steps)
 
-    def factor_levels(self, model: FactorModel, slots: range, noise: NoiseSource) -> tuple[Tensor, Tensor]:
-        """Each follower's estimate [follower, factor], and its variance from public figures alone."""
-        columns = Columns.of(self.layout)
-        levels, noise_std = self._release(
-            "factors",
+    def readings(self, model: FactorModel, slots: range, noise: NoiseSource, actor: Actor | None = None) -> Readings:
+        """What the episodes of `slots` say about the factors. Actions are random, unless an `actor` is given."""
+        columns, link = Columns.of(self.layout), self.plant.link
+        release = self.ledger.charge(slots, noise=noise, stage="factors")
+        pieces = self.plant.play(
             slots,
-            noise,
-            model.norm,
-            lambda own, clip: model.level_sum(columns.spread_out(own, self.plant.link), clip),
+            actor or random_actor(self.layout, self.roles),
+            lambda record: model.likelihood(columns.spread_out(own_transitions(record, self.layout), link), self.roles),
         )
-        sampling = torch.tensor(model.residual_variances) / (len(slots) * self.layout.episode_length)
-        return levels, (sampling + noise_std**2).expand_as(levels)
+        return Readings.released(model, self.roles, pieces, release, self.layout.episode_length)
 
     def _release(
         self,
-        stage: Stage,
         slots: range,
         noise: NoiseSource,
         norm: float,
         statistic: Callable[[Tensor, float | None], Tensor],
     ) -> tuple[Tensor, Tensor]:
         """The noised mean, and [follower, 1] the standard deviation of the noise in each of its entries."""
-        release = self.ledger.charge(slots, noise=noise, stage=stage)
+        release = self.ledger.charge(slots, noise=noise, stage="discovery")
         sums = self.plant.play(
             slots,
             random_actor(self.layout, self.roles),

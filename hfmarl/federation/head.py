@@ -94,7 +94,8 @@ class Head:
     def peer_message(self) -> PeerMessage:
         segments = {name: rows.clone() for name, rows in self.segments.items()}
         schema = self.schema
-        return PeerMessage(schema.digest, schema.masks, self._degree, self._mass, segments, dict(self.factors))
+        factors = {site: estimate.shared() for site, estimate in self.factors.items()}
+        return PeerMessage(schema.digest, schema.masks, self._degree, self._mass, segments, factors)
 
     def mix(self, messages: Sequence[PeerMessage]) -> None:
         """Close a round with the neighbours that were heard."""

@@ -76,7 +76,9 @@ class PeerMessage:
         # The root of a negative count or variance is not finite either.
         parts += [(self.mass.sqrt(), (roles,))]
         news = [self.factors[site] for site in self.factors.keys() - known_sites]
-        parts += [(part, factors) for found in news for part in (found.mean, found.variance.sqrt())]
+        for found in news:
+            parts += [(part.sqrt(), factors) for part in (found.variance, found.dispersion, found.spread)]
+            parts += [(found.mean, factors), (found.offsets, (0,))]
         if self.degree < 0 or not all(
             part is not None and part.shape == shape and part.isfinite().all() for part, shape in parts
         ):

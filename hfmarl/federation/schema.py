@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
 from hfmarl.causal.acr import factor_acr, policy_acr, value_acr
-from hfmarl.causal.factors import FactorModel
-from hfmarl.causal.masks import ACTION, NEIGHBOUR, REWARD, SITE, Discovery, Masks
+from hfmarl.causal.factor_model import FactorModel, LevelModel
+from hfmarl.causal.masks import ACTION, NEIGHBOUR, REWARD, SITE, Masks
 from hfmarl.causal.statistics import Columns
 from hfmarl.errors import RefusedMessageError
 from hfmarl.federation.settings import Scope, SegmentScopes
@@ -45,20 +45,23 @@ class Schema(BaseModel):
     slots: tuple[int, ...]
     """How many neighbour slots lie within 0, 1, … κ hops."""
     masks: Masks
-    factor_model: FactorModel
+    factor_model: FactorModel | LevelModel
+    """As it is stored. Use `transition_model`."""
     hidden: tuple[int, ...]
     scopes: SegmentScopes
     action_bounds: tuple[Variable, ...] = Field((), exclude_if=lambda bounds: not bounds)
     """Of continuous actions. Left out when empty, so that stored schemas keep their digests."""
     acr: bool = Field(True, exclude_if=lambda acr: acr)
     """False keeps every variable, for actors and critics alike."""
+    gain_scheduling: bool = Field(False, exclude_if=lambda scheduled: not scheduled)
     given_inputs: int | None = Field(None, exclude_if=lambda count: count is None)
     """In a study, how many inputs of its own choosing stand in the factors' place."""
 
     @classmethod
-    def build(cls, layout: Layout, discovery: Discovery, model: ModelSettings, scopes: SegmentScopes) -> "Schema":
-        factor_model = FactorModel.fit(discovery, factor_acr(discovery.masks, _kept(discovery.masks, acr=model.acr)))
-        return cls(**_configured(layout, model, scopes), masks=discovery.masks, factor_model=factor_model)
+    def build(
+        cls, layout: Layout, masks: Masks, factor_model: FactorModel, model: ModelSettings, scopes: SegmentScopes
+    ) -> "Schema":
+        return cls(**_configured(layout, model, scopes), masks=masks, factor_model=factor_model)
 
     def require_fit(self, layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> None:
         """Refuse a schema from elsewhere unless it describes this member's own scenario and model."""
@@ -71,13 +74,18 @@ class Schema(BaseModel):
             raise RefusedMessageError("The schema's masks name variables that this scenario lacks.")
         if self.given_inputs is not None:
             raise RefusedMessageError("The schema is a study's: its policy does not take factors.")
-        factors, count = self.factor_model, len(self.factor_model.names)
-        if (
-            factors.names != factor_acr(self.masks, _kept(self.masks, acr=self.acr))
-            or [len(row) for row in factors.weights] != [Columns.of(layout).total] * count
-            or (len(factors.offsets), len(factors.residual_variances)) != (count, count)
-        ):
+        if not self._factors_fit(Columns.of(layout)):
             raise RefusedMessageError("The schema's factor model does not fit its masks.")
+
+    def _factors_fit(self, columns: Columns) -> bool:
+        try:
+            factors = self.transition_model.factors
+        except ValueError:
+            return False
+        names, shifting = [factor.name for factor in factors], shifting_effects(self.masks, acr=self.acr)
+        return len(names) == len(set(names) & set(shifting)) and all(
+            factor.fits(causes=columns.causes, columns=columns.total, roles=len(self.roles)) for factor in factors
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -98,9 +106,13 @@ class Schema(BaseModel):
         return tuple(variable for variable in self.variables if variable.name in names)
 
     @cached_property
+    def transition_model(self) -> FactorModel:
+        stored = self.factor_model
+        return stored.upgraded([*self.variables, self.reward]) if isinstance(stored, LevelModel) else stored
+
+    @property
     def factors(self) -> tuple[Variable, ...]:
-        by_name = {variable.name: variable for variable in (*self.variables, self.reward)}
-        return tuple(by_name[name] for name in self.factor_model.names)
+        return self.transition_model.variables
 
     @property
     def conditions(self) -> int:
@@ -122,14 +134,15 @@ class Schema(BaseModel):
 
     @cached_property
     def actor(self) -> Architecture:
-        return self._architecture(self.slots[1] * len(self.kept), self.actions)
+        gates = self.conditions + 1 if self.gain_scheduling else 1
+        return self._architecture(self.slots[1] * len(self.kept), self.actions, gates)
 
     @cached_property
     def critic(self) -> Architecture:
         return self._architecture(len(self.critic_inputs), 1)
 
-    def _architecture(self, inputs: int, outputs: int) -> Architecture:
-        return Architecture(inputs, self.context + self.conditions + 1, self.hidden, outputs)
+    def _architecture(self, inputs: int, outputs: int, gates: int = 1) -> Architecture:
+        return Architecture(inputs, self.context + self.conditions + 1, self.hidden, outputs, gates)
 
     @cached_property
     def segments(self) -> tuple[Segment, ...]:
@@ -144,6 +157,11 @@ class Schema(BaseModel):
 
     def initial_weights(self, generator: torch.Generator) -> Tensor:
         return torch.cat([self.actor.initial_weights(generator), self.critic.initial_weights(generator)])
+
+
+def shifting_effects(masks: Masks, *, acr: bool) -> tuple[str, ...]:
+    """The factor ACR: no other mechanism is estimated or shared."""
+    return factor_acr(masks, _kept(masks, acr=acr))
 
 
 def _kept(masks: Masks, *, acr: bool) -> tuple[str, ...]:
@@ -163,4 +181,5 @@ def _configured(layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> 
         "hidden": tuple(model.hidden),
         "scopes": scopes,
         "acr": model.acr,
+        "gain_scheduling": model.gain_scheduling,
     }

@@ -46,6 +46,7 @@ def export_policy(run: str | os.PathLike[str], out: str | os.PathLike[str] | Non
     tensors, details = storage.read_tensors(finished.path / policy.FILE)
     schema = Schema.model_validate(details["schema"])
     weights = torch.cat([tensors["by_role"], tensors["default"][None]])
+    trained = policy.Policy(tensors, details, seed=0, new_graph=False)
     metadata = {
         "format": FORMAT,
         "schema": schema.digest,
@@ -53,9 +54,11 @@ def export_policy(run: str | os.PathLike[str], out: str | os.PathLike[str] | Non
         "default_role": len(schema.roles),
         "variables": [variable.name for variable in schema.variables],
         "factors": [factor.name for factor in schema.factors],
-        "sites": policy.Policy(tensors, details, seed=0, new_graph=False).factors,
+        "sites": trained.factors,
         "target": details["target"],
     }
+    if trained.agent_factors:
+        metadata["agent_factors"] = trained.agent_factors
     if schema.action_bounds:
         metadata["actions"] = [asdict(bound) for bound in schema.action_bounds]
     content = _actor_graph(schema, weights).serialise(_example_inputs(schema), schema.actions, metadata)
@@ -153,8 +156,15 @@ def _actor_graph(schema: Schema, weights: Tensor) -> _Graph:
     kept = torch.tensor([schema.variables.index(variable) for variable in schema.kept], dtype=torch.long)
     occupied = node("Unsqueeze", node("Cast", "occupied", to=TensorProto.FLOAT), torch.tensor([2]))
     view = node("Mul", scaled(node("Gather", "observation", kept, axis=2), schema.kept), occupied)
-    features = node("Concat", node("Flatten", view), "context", scaled("factors", schema.factors), axis=1)
-    hidden = features = node("Unsqueeze", features, torch.tensor([1]))
+
+    def row(values: str) -> str:
+        return node("Unsqueeze", node("Flatten", values), torch.tensor([1]))
+
+    factors = scaled("factors", schema.factors)
+    hidden = features = node("Concat", row(view), row("context"), row(factors), axis=2)
+    if schema.actor.direct.gates > 1:
+        gated = node("Mul", node("Unsqueeze", factors, torch.tensor([2])), row(view))
+        features = node("Concat", row(gated), features, axis=2)
     for depth in range(1, len(layers) - 1):
         hidden = node("Relu", apply(depth, hidden))
     outputs, kind = node("Flatten", node("Add", apply(0, features), apply(-1, hidden))), schema.action_kind

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from numbers import Real
 from typing import Any
@@ -30,12 +30,18 @@ def save_policy(
     segments: Mapping[str, Tensor],
     factors: Mapping[str, Tensor],
     target: str,
+    agent_factors: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """`factors` holds each site's estimate, in scaled units. A head's `segments` let training go on elsewhere."""
+    """A head's `segments` let training go on elsewhere.
+
+    `factors` holds each site's estimate in scaled units, and `agent_factors` [agent, factor] those of the sites
+    whose agents differ.
+    """
     size = schema.actor.size
     details = {
         "schema": schema.model_dump(mode="json"),
         "factors": {site: estimate.tolist() for site, estimate in factors.items()},
+        "agent_factors": {site: rows.tolist() for site, rows in (agent_factors or {}).items()},
         "target": target,
     }
     storage.write_tensors(
@@ -69,11 +75,13 @@ class Policy:
         self._schema = schema = Schema.model_validate(details["schema"])
         self._weights, self._new_graph, self._target = tensors, new_graph, details["target"]
         self._roles = {name: row for row, name in enumerate(schema.roles)}
-        self.factors: dict[str, dict[str, float]] = {
-            site: {factor.name: factor.to_units(level) for factor, level in zip(schema.factors, levels, strict=True)}
-            for site, levels in details["factors"].items()
-        }
+        self.factors = {site: self._in_units(levels) for site, levels in details["factors"].items()}
         """Each site's estimated factors."""
+        self.agent_factors = {
+            site: dict(zip(schema.roles, map(self._in_units, rows), strict=True))
+            for site, rows in details.get("agent_factors", {}).items()
+        }
+        """Each agent's own, at the sites whose agents differ."""
         self._shapes = {
             "observation": (schema.slots[1], len(schema.variables)),
             "occupied": (schema.slots[1],),
@@ -103,7 +111,8 @@ class Policy:
         or on the `factors` given.
         """
         states, occupied, context, action_mask = (self._part(observation, key) for key in self._shapes)
-        actor = self._actors(agent, tuple(context.tolist()), tuple(action_mask.tolist()), self._levels(site, factors))
+        levels = self._levels(agent, site, factors)
+        actor = self._actors(agent, tuple(context.tolist()), tuple(action_mask.tolist()), levels)
         view = (actor.compact(torch.from_numpy(states)) * torch.from_numpy(occupied)[:, None])[None, :, :, None]
         kind, outputs = actor.kind, actor.outputs(view)
         action = (kind.likeliest(outputs) if greedy else kind.choose(outputs, self._generator, 0.0))[0, ..., 0]
@@ -122,11 +131,15 @@ class Policy:
             f"The observation needs {key!r}: finite numbers of shape {self._shapes[key]}, as make_env gives."
         )
 
-    def _levels(self, site: str | None, given: Mapping[str, float] | None) -> tuple[float, ...]:
+    def _in_units(self, levels: Sequence[float]) -> dict[str, float]:
+        return {factor.name: factor.to_units(level) for factor, level in zip(self._schema.factors, levels, strict=True)}
+
+    def _levels(self, agent: str, site: str | None, given: Mapping[str, float] | None) -> tuple[float, ...]:
         site = self._target if site is None else site
         if site not in self.factors:
             raise UserError(f"This run has no site {site!r}. {suggest(site, self.factors)}")
-        levels = {**self.factors[site], **(given or {})}
+        own = {} if self._new_graph else self.agent_factors.get(site, {}).get(agent, {})
+        levels = {**self.factors[site], **own, **(given or {})}
         for name in levels.keys() - self.factors[site].keys():
             raise UserError(f"The policy has no factor {name!r}. Its factors are {list(self.factors[site])}.")
         for name, level in levels.items():

@@ -1,5 +1,6 @@
 """What a finished run leaves, whether it was simulated or deployed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,7 +40,12 @@ def write_results(run: Run, outcome: Outcome) -> None:
         by_role=head.weights_by_role(),
         default=head.default_weights(),
         segments=head.segments,
-        factors={site: estimate.mean for site, estimate in outcome.factors.items()},
+        factors={site: estimate.mean.clamp(-1, 1) for site, estimate in outcome.factors.items()},
+        agent_factors={
+            site: estimate.by_agent(len(head.schema.roles))
+            for site, estimate in outcome.factors.items()
+            if estimate.offsets.numel()
+        },
         target=run.settings.target.name,
     )
     storage.write_atomically(run.path / "metrics.csv", outcome.metrics.to_csv())
@@ -49,6 +55,8 @@ def write_results(run: Run, outcome: Outcome) -> None:
 
 def _summary(settings: Settings, outcome: Outcome) -> dict[str, Any]:
     schema, reward = outcome.head.schema, outcome.metrics.series("target_reward")[-1]
+    target = settings.target.name
+    sources = [estimate for site, estimate in outcome.factors.items() if site != target]
     return {
         "scenario": settings.scenario.name,
         "seed": settings.seed,
@@ -64,11 +72,13 @@ def _summary(settings: Settings, outcome: Outcome) -> dict[str, Any]:
             "episode_return": reward * settings.scenario.episode_length,
             "random_reward": outcome.random_reward,
             "adaptation_episodes": settings.adapt.episodes,
+            "outside": factors_outside(schema, outcome.factors[target], sources),
         },
         "baselines": outcome.baselines,
         "acr": _acr_summary(schema),
         "masks": schema.masks,
-        "factors": {site: _factor_summary(schema, estimate) for site, estimate in outcome.factors.items()},
+        "public_masks": bool(settings.discovery.public_masks),
+        "factors": {site: factor_summary(schema, estimate) for site, estimate in outcome.factors.items()},
         "bytes": outcome.bytes_sent,
         "privacy": settings.privacy_summary(),
         **outcome.extras,
@@ -85,14 +95,21 @@ def _acr_summary(schema: Schema) -> dict[str, Any]:
     }
 
 
-def _factor_summary(schema: Schema, estimate: Estimate) -> dict[str, dict[str, float]]:
-    """Each factor in the units of the variable whose level it is."""
-    return {
-        factor.name: {
-            "estimate": factor.to_units(mean),
-            "standard_error": error * (factor.high - factor.low) / 2,
+def factor_summary(schema: Schema, estimate: Estimate) -> dict[str, dict[str, Any]]:
+    """Each factor in its own units. `agents` is there only where a site's agents differ."""
+    summary: dict[str, dict[str, Any]] = {}
+    for index, (factor, variable) in enumerate(zip(schema.transition_model.factors, schema.factors, strict=True)):
+        summary[factor.name] = {
+            "estimate": variable.to_units(float(estimate.mean[index])),
+            "standard_error": float(estimate.variance[index].sqrt()) * (factor.high - factor.low) / 2,
+            "kind": "level" if factor.is_level else "slope",
         }
-        for factor, mean, error in zip(
-            schema.factors, estimate.mean.tolist(), estimate.variance.sqrt().tolist(), strict=True
-        )
-    }
+        if estimate.offsets.numel() and estimate.spread[index]:
+            own = (estimate.mean + estimate.offsets)[:, index].tolist()
+            summary[factor.name]["agents"] = dict(zip(schema.roles, map(variable.to_units, own), strict=True))
+    return summary
+
+
+def factors_outside(schema: Schema, estimate: Estimate, sources: Sequence[Estimate]) -> list[str]:
+    """The factors in which a site lies outside what training covered."""
+    return [factor.name for factor, beyond in zip(schema.factors, estimate.outside(sources), strict=True) if beyond]

@@ -18,7 +18,7 @@ def scores(summary: Mapping[str, Any]) -> list[tuple[str, float]]:
 def facts(summary: Mapping[str, Any]) -> dict[str, str]:
     target, acr, sent = summary["target"], summary["acr"], summary["bytes"]
     factors = ", ".join(
-        f"level of {name} {found['estimate']:.3f} ± {found['standard_error']:.3f}"
+        f"{found.get('kind', 'level')} of {name} {found['estimate']:.3f} ± {found['standard_error']:.3f}"
         for name, found in summary["factors"][target["name"]].items()
     )
     kept, dropped = (", ".join(acr[f"{fate}_variables"]) or "none" for fate in ("kept", "dropped"))
@@ -33,6 +33,8 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
         "Training": f"{summary['rounds']:,} rounds, {summary['episodes_per_site']:,} episodes per site, "
         f"{summary['agent_steps']:,} agent-steps in {summary['train_seconds']:.1f} s.",
     }
+    if summary.get("public_masks"):
+        lines["ACR"] += " The masks come from data that was declared public, which ε does not cover."
     if warnings := _warnings(summary):
         lines["Warning"] = " ".join(warnings)
     return lines
@@ -45,11 +47,9 @@ def _warnings(summary: Mapping[str, Any]) -> list[str]:
             "The policy is no better than random actions. Try more train.rounds or train.episodes, "
             "or a smaller train.actor_step."
         )
-    for name, found in summary["factors"][target["name"]].items():
+    for name in target.get("outside", ()):
         trained = [factors[name]["estimate"] for site, factors in summary["factors"].items() if site != target["name"]]
-        margin = 3 * found["standard_error"]
-        if not min(trained) - margin <= found["estimate"] <= max(trained) + margin:
-            warnings.append(
-                f"The target's {name} lies outside what training covered, {min(trained):.2f} to {max(trained):.2f}."
-            )
+        warnings.append(
+            f"The target's {name} lies outside what training covered, {min(trained):.2f} to {max(trained):.2f}."
+        )
     return warnings

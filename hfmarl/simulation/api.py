@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from hfmarl.causal.masks import require_masks_fit
 from hfmarl.runs.directory import Run
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import Overrides, load_settings
@@ -79,6 +80,7 @@ def check(
     new_run(settings, out).require_vacant()
     require_memory(settings)
     built = build_scenario(settings.scenario)
+    require_masks_fit(settings.discovery.public_masks, built.layout)
     with workers(1) as pool:
         sites = [*settings.sources, settings.target]
         plant = SimulatedPlant(built, sites, pool, hops=settings.model.kappa, seed=settings.seed, purpose="check")

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hfmarl.causal.evidence import Evidence
 from hfmarl.causal.factors import Estimate
+from hfmarl.causal.masks import require_masks_fit
+from hfmarl.causal.readings import Readings
 from hfmarl.causal.statistics import Moments
 from hfmarl.federation.agreement import Agreement
 from hfmarl.federation.averaging import head_graph
@@ -46,6 +47,8 @@ class Groundwork:
 
 def lay_groundwork(settings: Settings, layout: Layout, plant: SimulatedPlant) -> Groundwork:
     sites, agents = [site.name for site in settings.sources], len(layout.agents)
+    public_masks = settings.discovery.public_masks
+    require_masks_fit(public_masks, layout)
     explorers = Explorers(layout, plant.roles, plant, Ledger(settings.guarantee, sites=sites))
     noise = seeded_noise(stream(settings.seed, "discovery noise"))
     moments = explorers.moments(range(settings.discovery.episodes), noise)
@@ -54,21 +57,25 @@ def lay_groundwork(settings: Settings, layout: Layout, plant: SimulatedPlant) ->
         return dict(zip(sites, zip(*(tensor.split(agents) for tensor in tensors), strict=True), strict=True))
 
     uploads = by_site(*vars(moments).values())
-    heads = [Agreement({site: Evidence.of_site(Moments(*uploads[site]))}, all_sites=sites) for site in sites]
+    heads = [Agreement({site: Moments(*uploads[site])}, all_sites=sites) for site in sites]
     peer_bytes = _spread_evidence(heads, settings.federation.topology)
-    schema, *others = (head.schema(layout, settings.model, settings.federation.segments) for head in heads)
+    schema, *others = (
+        head.schema(layout, settings.model, settings.federation.segments, public_masks) for head in heads
+    )
     for other in others:
         require_schema(other.digest, schema)
 
     slots = range(settings.discovery.episodes, settings.first_training_slot)
-    levels = explorers.factor_levels(schema.factor_model, slots, noise)
+    readings = vars(explorers.readings(schema.transition_model, slots, noise)).values()
+    factors = {site: Estimate.of_site(Readings(*own)) for site, own in by_site(*readings).items()}
     bytes_sent = {
-        "uplink": payload_bytes([*vars(moments).values(), *levels]),
+        "uplink": payload_bytes([*vars(moments).values(), *readings]),
         # The list of roles is in every follower's own configuration.
-        "downlink": len(plant.roles) * len(schema.model_dump_json(exclude={"roles"})) + levels[0].nbytes,
+        "downlink": len(plant.roles) * len(schema.model_dump_json(exclude={"roles"}))
+        + payload_bytes(found.by_agent(agents) for found in factors.values()),
         "peer": peer_bytes,
     }
-    return Groundwork(schema, {site: Estimate.of_site(*own) for site, own in by_site(*levels).items()}, bytes_sent)
+    return Groundwork(schema, factors, bytes_sent)
 
 
 def ledger_after(settings: Settings, batches: int) -> Ledger:

@@ -34,7 +34,7 @@ def needed_bytes(settings: Settings) -> float:
     def at_once(episodes: int) -> int:
         return min(episodes, piece * threads)
 
-    columns = one_hop * (variables + actions) + variables
+    columns = one_hop * (variables + actions) + 2 * variables
     discovering = at_once(settings.discovery.episodes) * (3 * steps * columns + min(steps, columns) ** 2)
     discovering += (4 * threads + 8) * columns**2
     learning = at_once(train.episodes) * (weights + steps * (2 * in_view + 4 * sum(hidden) + 6 * actions))

@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from functools import partial
 
 from hfmarl.causal.factors import Estimate
+from hfmarl.causal.readings import Readings
 from hfmarl.federation.acting import Actors, full_context
 from hfmarl.federation.explorers import Explorers
 from hfmarl.federation.head import Head
 from hfmarl.federation.schema import Schema
 from hfmarl.privacy.ledger import Ledger
-from hfmarl.privacy.mechanism import seeded_noise
+from hfmarl.privacy.mechanism import NoiseSource, seeded_noise
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.streams import stream
 from hfmarl.simulation.plant import SimulatedPlant, Workers
@@ -18,6 +19,24 @@ from hfmarl.worlds.rollout import Actor, as_actor, random_actor
 
 # Points on the learning curve, and trials that tune a baseline, take this much less than a final score.
 GLANCE_DIVISOR = 8
+
+
+class Adaptation:
+    """A new site's estimate as it grows: the sources' prior, and then each batch of its own episodes."""
+
+    def __init__(
+        self, schema: Schema, shared: Mapping[str, Estimate], explorers: Explorers, noise: NoiseSource
+    ) -> None:
+        self._model, self._explorers, self._noise = schema.transition_model, explorers, noise
+        self._prior = self.estimate = Estimate.prior([shared[site] for site in sorted(shared)])
+        self.readings: list[Readings] = []
+
+    def play(self, episodes: int, actor: Actor | None = None) -> Estimate:
+        """Play fresh slots, at random or by `actor`, and release them like any others."""
+        first = self._explorers.ledger.next_slot
+        self.readings.append(self._explorers.readings(self._model, range(first, first + episodes), self._noise, actor))
+        self.estimate = Estimate.of_site(Readings.joined(self.readings), self._prior)
+        return self.estimate
 
 
 class TargetSite:
@@ -30,22 +49,25 @@ class TargetSite:
         self._glancing = range(self._adapting.stop, self._adapting.stop - (-episodes // GLANCE_DIVISOR))
         self._scoring = range(self._glancing.stop, self._glancing.stop + episodes)
 
-    def estimate_factors(self, schema: Schema, shared: Mapping[str, Estimate]) -> Estimate:
-        """From a few episodes of its own, noised like any release, and the sources' shared factors."""
+    def adaptation(self, schema: Schema, shared: Mapping[str, Estimate]) -> Adaptation:
+        """Its first `adapt.episodes` slots are used by no score."""
         settings, plant = self._settings, self._plant
         ledger = Ledger(settings.guarantee, sites=[settings.target.name])
         explorers = Explorers(self._scenario.layout, plant.roles, plant, ledger)
-        noise = seeded_noise(stream(settings.seed, "target noise"))
-        own = Estimate.of_site(*explorers.factor_levels(schema.factor_model, self._adapting, noise))
-        return own.given(Estimate.prior([shared[site] for site in sorted(shared)]))
+        return Adaptation(schema, shared, explorers, seeded_noise(stream(settings.seed, "target noise")))
+
+    def estimate_factors(self, schema: Schema, shared: Mapping[str, Estimate]) -> Estimate:
+        return self.adaptation(schema, shared).play(len(self._adapting))
+
+    def actor(self, head: Head, factors: Estimate, exploration: float = 0.0) -> Actor:
+        layout = self._scenario.layout
+        context = full_context(layout.context, factors.by_agent(len(layout.agents)))
+        actors = Actors(head.schema, head.weights_by_role(), context, layout.action_mask)
+        return partial(actors.act, self._plant.link, exploration=exploration)
 
     def reward(self, head: Head, factors: Estimate, *, final: bool) -> float:
         """The mean reward of a head's policy here, with no training."""
-        layout = self._scenario.layout
-        context = full_context(layout.context, factors.mean.expand(len(layout.agents), -1))
-        actors = Actors(head.schema, head.weights_by_role(), context, layout.action_mask)
-        slots = self._scoring if final else self._glancing
-        return self._plant.mean_reward(slots, partial(actors.act, self._plant.link))
+        return self._plant.mean_reward(self._scoring if final else self._glancing, self.actor(head, factors))
 
     def random_reward(self) -> float:
         return self._plant.mean_reward(self._scoring, random_actor(self._scenario.layout))

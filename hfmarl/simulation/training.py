@@ -52,7 +52,7 @@ class Training:
             layout,
             roles=plant.roles,
             weights=weights,
-            factors=torch.stack([found.mean for found in groundwork.factors.values()]).repeat_interleave(agents, 0),
+            factors=torch.cat([found.by_agent(agents) for found in groundwork.factors.values()]),
             plant=plant,
             ledger=ledger_after(settings, rounds_done * settings.federation.interval),
             train=settings.train,

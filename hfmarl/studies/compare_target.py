@@ -12,17 +12,12 @@ import torch
 
 from hfmarl.causal.factors import Estimate
 from hfmarl.errors import PrivacyError
-from hfmarl.federation.acting import Actors, full_context
-from hfmarl.federation.explorers import Explorers
-from hfmarl.federation.head import Head
-from hfmarl.privacy.ledger import Ledger
-from hfmarl.privacy.mechanism import seeded_noise
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import changed
 from hfmarl.runs.streams import stream
 from hfmarl.simulation.groundwork import Groundwork
 from hfmarl.simulation.plant import SimulatedPlant, Workers, workers
-from hfmarl.simulation.target import GLANCE_DIVISOR
+from hfmarl.simulation.target import GLANCE_DIVISOR, TargetSite
 from hfmarl.simulation.training import Training
 from hfmarl.simulation.trial import training_at_target
 from hfmarl.studies.compare_methods import CHASE, RANDOM, WINDOW
@@ -40,24 +35,17 @@ TABULAR_EPISODES, TABULAR_BATCH = 4000, 5
 class Target:
     def __init__(self, settings: Settings, pool: Workers) -> None:
         self.settings, self.scenario, self._pool = settings, build_scenario(settings.scenario), pool
-        self.layout, self._scoring = self.scenario.layout, self.plant("compare scores")
+        self.layout, self.site = self.scenario.layout, TargetSite(settings, self.scenario, pool)
+        self._scoring = SimulatedPlant(
+            self.scenario, [settings.target], pool, hops=1, seed=settings.seed, purpose="compare scores"
+        )
         steps = GLANCE_DIVISOR * len(self.layout.agents) * self.layout.episode_length
         self._slots = range(-(-settings.simulation.evaluation_steps // steps))
-
-    def plant(self, purpose: str) -> SimulatedPlant:
-        settings = self.settings
-        return SimulatedPlant(self.scenario, [settings.target], self._pool, hops=1, seed=settings.seed, purpose=purpose)
 
     def score(self, actor: Actor) -> float:
         """An actor draws from a stream of its own, so that every policy meets the same episodes."""
         own = stream(self.settings.seed, "compare actions")
         return self._scoring.mean_reward(self._slots, lambda states, _: actor(states, own))
-
-    def actor(self, head: Head, inputs: Estimate, exploration: float = 0.0) -> Actor:
-        layout = self.layout
-        context = full_context(layout.context, inputs.mean.expand(len(layout.agents), -1))
-        actors = Actors(head.schema, head.weights_by_role(), context, layout.action_mask)
-        return partial(actors.act, self._scoring.link, exploration=exploration)
 
     def training(self, groundwork: Groundwork, *, rounds: int, batch: int, step: float, **train: float) -> Training:
         site = self.settings.target.name
@@ -102,7 +90,7 @@ def estimating(
     """GSAC's phase 4. None if the privacy budget has no room for so many estimates."""
     head = head_in(stored, target.settings)
     try:
-        return _estimating(target, groundwork_in(stored), partial(target.actor, head), batch, opening, again)
+        return _estimating(target, groundwork_in(stored), partial(target.site.actor, head), batch, opening, again)
     except PrivacyError:
         return None
 
@@ -111,32 +99,13 @@ def _estimating(
     target: Target, groundwork: Groundwork, policy: Callable[..., Actor], batch: int, opening: str, again: bool
 ) -> list[float]:
     exploration = target.settings.train.exploration if opening == "exploring" else 0.0
-    actor = random_actor(target.layout) if opening == RANDOM else policy(prior(groundwork), exploration)
-    estimate_after, rewards = _estimates(target, groundwork), [target.score(actor)] * batch
+    adaptation = target.site.adaptation(groundwork.schema, groundwork.factors)
+    actor = random_actor(target.layout) if opening == RANDOM else policy(adaptation.estimate, exploration)
+    rewards = [target.score(actor)] * batch
     while len(rewards) < WINDOW:
-        actor = policy(estimate_after(batch, actor), 0.0)
+        actor = policy(adaptation.play(batch, actor), 0.0)
         rewards += [target.score(actor)] * (batch if again else WINDOW - batch)
     return rewards
-
-
-def _estimates(target: Target, groundwork: Groundwork) -> Callable[[int, Actor], Estimate]:
-    settings, plant, found = target.settings, target.plant("target"), []
-    ledger = Ledger(settings.guarantee, sites=[settings.target.name])
-    noise = seeded_noise(stream(settings.seed, "target noise"))
-
-    def estimate_after(episodes: int, actor: Actor) -> Estimate:
-        explorers = Explorers(target.layout, plant.roles, _Steered(plant, actor), ledger)
-        slots = range(ledger.next_slot, ledger.next_slot + episodes)
-        found.append(Estimate.of_site(*explorers.factor_levels(groundwork.schema.factor_model, slots, noise)))
-        means, variances = torch.stack([one.mean for one in found]), torch.stack([one.variance for one in found])
-        return Estimate.of_site(means, variances).given(prior(groundwork))
-
-    return estimate_after
-
-
-class _Steered:
-    def __init__(self, plant: SimulatedPlant, actor: Actor) -> None:
-        self.link, self.play = plant.link, lambda slots, _, study: plant.play(slots, actor, study)
 
 
 @at_target
@@ -150,7 +119,9 @@ def learning(target: Target, stored: Stored, *, batch: int = WINDOW, step: float
         training.start_from(head_in(stored, settings))
     else:
         training = start(groundwork := unconditioned(groundwork))
-    actor = partial(target.actor, training.heads[0], prior(groundwork), settings.train.exploration if step else 0.0)
+    actor = partial(
+        target.site.actor, training.heads[0], prior(groundwork), settings.train.exploration if step else 0.0
+    )
     rewards = [target.score(actor())] * batch
     while len(rewards) < WINDOW:
         training.play_round()
@@ -179,7 +150,7 @@ def _from_scratch(target: Target, stored: Stored, *, rounds: int, batch: int, st
     for stretch in stretches(rounds):
         for _ in range(stretch):
             training.play_round()
-        reward = target.score(target.actor(training.heads[0], prior(groundwork)))
+        reward = target.score(target.site.actor(training.heads[0], prior(groundwork)))
         curve.append({"episodes": training.rounds_done * batch, "reward": reward})
     return curve
 

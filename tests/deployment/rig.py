@@ -116,7 +116,10 @@ class Rig:
 
     def weights(self, seed=0):
         rows = 0.3 * torch.randn(len(self.bundle.agents), self.schema.segments[-1].place.stop, generator=seeded(seed))
-        return {"factors": torch.zeros(1), **{part.name: rows[:, part.place] for part in self.schema.segments}}
+        return {
+            "factors": torch.zeros(len(rows), 1),
+            **{part.name: rows[:, part.place] for part in self.schema.segments},
+        }
 
     def payload(self, task, arrays=None, **fields):
         usual = {"serial": 1, "digest": self.schema.digest, "full_schema": self.schema, "received_to": self.received_to}

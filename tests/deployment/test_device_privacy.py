@@ -81,7 +81,7 @@ def test_noise_on_the_wire_matches_the_guarantee(folder):
             )
             if reply.upload:
                 rig.received_to = reply.upload.end_slot
-                levels += arrays["levels"].flatten().tolist()
+                levels += arrays["scores"].sum(2).flatten().tolist()
     # The plant's own spread, about 0.17, adds one percent.
     assert np.std(levels) == pytest.approx(NOISE_STD, rel=0.27)
 
@@ -196,10 +196,10 @@ def test_weights_that_overflow_still_give_a_finite_upload(folder):
 
 def test_a_schema_that_keeps_no_variable_does_not_stop_the_device(folder):
     rig = Rig(folder)
-    nothing = type(rig.schema.factor_model)(names=(), weights=(), offsets=(), residual_variances=())
+    nothing = type(rig.schema.factor_model)(factors=())
     empty = {"masks": dict.fromkeys(rig.schema.masks, ()), "factor_model": nothing}
     rig.schema = type(rig.schema)(**dict(rig.schema) | empty)
-    rig.order("train", rig.weights() | {"factors": torch.zeros(0)}, version=0)
+    rig.order("train", rig.weights() | {"factors": rig.weights()["factors"][:, :0]}, version=0)
     with rig.running():
         assert rig.upload()[0].kind == "change"
 

@@ -29,7 +29,7 @@ MAY_LEAVE_A_DEVICE = {
     "upload": {"kind", "first_slot", "end_slot", "version"},
     None: set(),
     "moments": {"mean", "covariance", "spread", "moved", "coverage", "noise"},
-    "factors": {"levels", "variances"},
+    "factors": {"scores", "information", "noise", "information_noise", "sampling"},
     "change": {"actor_direct", "actor_deep", "critic_direct", "critic_deep"},
 }
 
