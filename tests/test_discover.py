@@ -82,7 +82,9 @@ def test_the_command_prints_masks_and_acrs(chain):
 
 def test_kappa_limits_the_steps_to_the_reward(chain):
     result = hfmarl.discover(*chain(), kappa=0)
-    assert (result["kept"], result["kept_within_kappa"], result["value_acr"]) == (["near", "far"], ["near"], [["near"]])
+    assert (result["kept"], result["kept_within_kappa"]) == (["near", "far"], ["near"])
+    # The action drives the reward, so the critic also needs all that the actor reads.
+    assert result["value_acr"] == [["near", "far"]]
 
 
 def test_a_spreadsheet_with_text_gives_the_clean_result(chain):
