@@ -46,17 +46,20 @@ class Mechanism(Frozen):
             and all(len(row) == len(self.causes) + 1 for row in (*self.base, *self.shift))
         )
 
-    def score_and_information(self, columns: Tensor, roles: Tensor) -> Tensor:
+    def score_and_information(self, columns: Tensor, roles: Tensor, surprises: Tensor | None) -> Tensor:
         """[2, follower, step, episode] the log-likelihood's slope at ω = 0, and its curvature."""
-        causes = columns[:, list(self.causes)]
 
-        def predicted(rows: Rows) -> Tensor:
+        def predicted(rows: Rows, values: Tensor) -> Tensor:
             weights = of_roles(rows, roles)
-            return torch.einsum("fc,fcse->fse", weights[:, :-1], causes) + weights[:, -1, None, None]
+            linear = torch.einsum("fc,fcse->fse", weights[:, :-1], values[:, list(self.causes)])
+            return linear + weights[:, -1, None, None]
 
-        lever = predicted(self.shift)
-        weighted = lever / of_roles(self.variances, roles)[:, None, None]
-        return torch.stack([weighted * (columns[:, self.effect] - predicted(self.base)), weighted * lever])
+        lever = instrument = predicted(self.shift, columns)
+        if surprises is not None:
+            instrument = predicted(self.shift, surprises)
+            instrument = instrument - instrument.mean(1, keepdim=True)
+        weighted = instrument / of_roles(self.variances, roles)[:, None, None]
+        return torch.stack([weighted * (columns[:, self.effect] - predicted(self.base, columns)), weighted * lever])
 
 
 class Factor(Frozen):
@@ -98,17 +101,22 @@ class FactorModel(Frozen):
         """[follower, factor]"""
         return torch.cat([torch.empty(len(roles), 0), *(of_roles(table, roles)[:, None] for table in tables)], 1)
 
-    def likelihood(self, columns: Tensor, roles: Tensor) -> Tensor:
+    def likelihood(self, columns: Tensor, roles: Tensor, surprises: Tensor | None = None) -> Tensor:
         """[2, follower, factor, episode] each episode's score and information, for [follower, column, step, episode].
 
         Both are in units of a usual episode's information. Their sums' ratio is the maximum-likelihood estimate,
         whoever chose the actions. A step with a NaN in it adds to neither.
+
+        A policy holds the world where random actions never did, and there the model's misfit can pass for a slope.
+        `surprises`, shaped like `columns`, hold only the policy's exploration noise. It is independent of that
+        misfit, so slopes take it as their instrument.
         """
         whole = columns.isfinite().all(1)
         terms = columns.new_zeros(2, len(columns), len(self.factors), columns.shape[3])
         for index, factor in enumerate(self.factors):
             for mechanism in factor.mechanisms:
-                terms[:, :, index] += mechanism.score_and_information(columns, roles).where(whole, 0).mean(2)
+                steps = mechanism.score_and_information(columns, roles, None if factor.is_level else surprises)
+                terms[:, :, index] += steps.where(whole, 0).mean(2)
         return terms / self.information(roles)[:, :, None]
 
 

@@ -14,6 +14,7 @@ CLEAR = 3.0
 NEGLIGIBLE_SPREAD = 0.06
 # How many folds the sources' dispersion is worth, beside a site's own.
 BORROWED_FOLDS = 6
+LEAST_FREEDOM = 3
 LEAST_INFORMATION, TINY = 1e-6, 1e-12
 
 
@@ -85,7 +86,9 @@ class Estimate:
         # What moves all agents alike does not set them apart, so their own errors are measured around the pool.
         apart = own.noise + own.sampling * own.dispersion_around_pool()
         spread = _spread_between(own.values, apart)
-        spread = torch.where(spread > 0, spread, known.spread)
+        # From very few episodes, an error that the model understates would pass for a difference between agents.
+        measured = (own.freedom >= LEAST_FREEDOM) | (own.noise > CLEAR * own.sampling).all(0) | (prior is None)
+        spread = torch.where(measured & (spread > 0), spread, known.spread)
         mean, variance, dispersion = own.pooled(apart + spread, known.dispersion, borrow=prior is not None)
         offsets = (own.values - mean) * spread / (spread + apart).clamp(min=TINY) if spread.any() else torch.empty(0)
         found = cls(mean, variance, dispersion, spread, offsets)

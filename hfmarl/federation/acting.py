@@ -1,5 +1,7 @@
 """Acting on a policy. It needs no critic, optimiser or ledger, so a new site does only this."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from hfmarl.federation.schema import Schema
 from hfmarl.learning.network import Network
 from hfmarl.worlds.contract import scale
 from hfmarl.worlds.link import Link
+from hfmarl.worlds.rollout import Record
 
 
 def full_context(context: Tensor, factors: Tensor) -> Tensor:
@@ -34,3 +37,29 @@ class Actors:
     def act(self, link: Link, states: Tensor, generator: torch.Generator, exploration: float = 0.0) -> Tensor:
         """Discrete actions are always sampled. Continuous ones get noise only while `exploration` asks for it."""
         return self.kind.choose(self.outputs(link.gather(self.compact(states), hops=1)), generator, exploration)
+
+
+@dataclass(frozen=True)
+class Acting:
+    """An actor that can also tell, afterwards, which part of its actions was noise."""
+
+    actors: Actors
+    link: Link
+    exploration: float = 0.0
+
+    def __call__(self, states: Tensor, generator: torch.Generator) -> Tensor:
+        return self.actors.act(self.link, states, generator, self.exploration)
+
+    @property
+    def explores(self) -> bool:
+        return bool(self.actors.kind.shape and self.exploration)
+
+    def surprises(self, record: Record) -> Tensor:
+        """[follower, dimension, step, episode] the noise in continuous actions.
+
+        It is scaled to have the covariance with the action that a uniformly random action has with itself.
+        """
+        kind, states = self.actors.kind, record.states[:, :, :-1]
+        outputs = self.actors.outputs(self.link.gather(self.actors.compact(states.flatten(2)), hops=1))
+        intended = kind.likeliest(outputs).unflatten(2, states.shape[2:])
+        return (kind.columns(record.actions) - kind.columns(intended)) / (3 * self.exploration**2)

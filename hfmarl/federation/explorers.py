@@ -1,7 +1,7 @@
 """Followers before they have a policy: they act at random, and release what discovery and adaptation need."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Protocol, TypeVar
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from hfmarl.causal.factor_model import FactorModel
 from hfmarl.causal.readings import Readings
 from hfmarl.causal.statistics import Columns, Moments, Survey, moment_sum, own_transitions, survey_sum
+from hfmarl.federation.acting import Acting
 from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.mechanism import NoiseSource
 from hfmarl.worlds.contract import Layout
@@ -19,6 +20,8 @@ from hfmarl.worlds.rollout import Actor, Record, random_actor
 
 ResultT = TypeVar("ResultT")
 SURVEY_SHARE = 4
+# A slope's variance from exploration noise, over that from random actions. A first guess, which folds then correct.
+DOUBT_OF_EXPLORATION = 4.0
 
 
 class Plant(Protocol):
@@ -61,12 +64,19 @@ class Explorers:
         """What the episodes of `slots` say about the factors. Actions are random, unless an `actor` is given."""
         columns, link = Columns.of(self.layout), self.plant.link
         release = self.ledger.charge(slots, noise=noise, stage="factors")
-        pieces = self.plant.play(
-            slots,
-            actor or random_actor(self.layout, self.roles),
-            lambda record: model.likelihood(columns.spread_out(own_transitions(record, self.layout), link), self.roles),
-        )
-        return Readings.released(model, self.roles, pieces, release, self.layout.episode_length)
+        exploring = actor if isinstance(actor, Acting) and actor.explores else None
+
+        def study(record: Record) -> Tensor:
+            own, surprises = own_transitions(record, self.layout), None
+            if exploring:
+                padding = (0, 0, 0, 0, columns.variables, columns.variables + 1)
+                surprises = columns.spread_out(torch.nn.functional.pad(exploring.surprises(record), padding), link)
+            return model.likelihood(columns.spread_out(own, link), self.roles, surprises)
+
+        pieces = self.plant.play(slots, actor or random_actor(self.layout, self.roles), study)
+        readings = Readings.released(model, self.roles, pieces, release, self.layout.episode_length)
+        doubt = [DOUBT_OF_EXPLORATION if exploring and not factor.is_level else 1.0 for factor in model.factors]
+        return replace(readings, sampling=readings.sampling * torch.tensor(doubt))
 
     def _release(
         self,

@@ -5,7 +5,7 @@ from functools import partial
 
 from hfmarl.causal.factors import Estimate
 from hfmarl.causal.readings import Readings
-from hfmarl.federation.acting import Actors, full_context
+from hfmarl.federation.acting import Acting, Actors, full_context
 from hfmarl.federation.explorers import Explorers
 from hfmarl.federation.head import Head
 from hfmarl.federation.schema import Schema
@@ -63,7 +63,7 @@ class TargetSite:
         layout = self._scenario.layout
         context = full_context(layout.context, factors.by_agent(len(layout.agents)))
         actors = Actors(head.schema, head.weights_by_role(), context, layout.action_mask)
-        return partial(actors.act, self._plant.link, exploration=exploration)
+        return Acting(actors, self._plant.link, exploration)
 
     def reward(self, head: Head, factors: Estimate, *, final: bool) -> float:
         """The mean reward of a head's policy here, with no training."""
