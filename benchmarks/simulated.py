@@ -8,7 +8,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from statistics import mean
 from typing import Any
 
@@ -54,8 +56,11 @@ def print_table(description: str, scenario: str, cases: Mapping[str, Sequence[st
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--case", nargs="+", choices=cases, default=list(cases))
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--jobs", type=int, default=1, help="Seeds to run at once, which spoils the timings.")
     arguments = parser.parse_args()
     print(f"| Case | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     for case in arguments.case:
-        runs = [measure(scenario, cases[case], seed) for seed in range(arguments.seeds)]
+        with ThreadPoolExecutor(arguments.jobs) as pool:
+            runs = list(pool.map(partial(measure, scenario, [*cases[case], *arguments.set]), range(arguments.seeds)))
         print(f"| {case} | {' | '.join(fill(runs) for fill in columns.values())} |", flush=True)

@@ -66,7 +66,7 @@ class Ledger:
             len(slots),
             releases,
             noise,
-            multipliers=torch.from_numpy(guarantee.multiplier_for(np.outer(costs, parts).ravel() / releases, stage)),
+            multipliers=torch.as_tensor(guarantee.multiplier_for(np.outer(costs, parts).ravel() / releases, stage)),
             allowed=torch.tensor(allowed).repeat_interleave(len(parts)),
             laplace=guarantee.uses_laplace(stage),
             gradients=stage == "training",

@@ -1,7 +1,7 @@
 """All settings of a run."""
 
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -29,6 +29,8 @@ class SimulationSettings(Section):
     """Agent-steps of fresh episodes behind the target's reward, and behind each baseline's."""
     threads: int = Field(0, ge=0, le=1024)
     """Cores to use; 0 takes all that are available. The result does not depend on it."""
+    device: Literal["cpu", "cuda"] = "cpu"
+    """With "cuda", it runs on a GPU, which pays for large sites and batches. A seed gives other draws there."""
 
 
 class DeploySettings(Section):

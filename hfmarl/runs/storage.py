@@ -83,12 +83,14 @@ def _checksum(tensors: Mapping[str, Tensor], details: str) -> str:
     digest = hashlib.sha256(details.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        digest.update(tensor.numpy().tobytes())
+        digest.update(tensor.numpy(force=True).tobytes())
     return digest.hexdigest()
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], details: Mapping[str, Any]) -> None:
-    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    copies = {
+        name: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     text = json.dumps({"format": FORMAT, **details})
     write_atomically(path, safetensors.torch.save(copies, {"details": text, "sha256": _checksum(copies, text)}))
 
@@ -97,7 +99,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     try:
         with safe_open(path, framework="pt") as file:
             metadata, names = file.metadata(), file.keys()
-            tensors = {name: file.get_tensor(name).clone() for name in names}
+            tensors = {name: file.get_tensor(name).to(torch.get_default_device(), copy=True) for name in names}
         details = json.loads(metadata["details"])
         require_known_format(details, path)
         if metadata["sha256"] != _checksum(tensors, metadata["details"]):

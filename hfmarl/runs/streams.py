@@ -8,4 +8,4 @@ import torch
 
 def stream(seed: int, purpose: str, position: int = 0) -> torch.Generator:
     sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), position))
-    return torch.Generator().manual_seed(int(sequence.generate_state(1)[0]))
+    return torch.Generator(torch.get_default_device()).manual_seed(int(sequence.generate_state(1)[0]))

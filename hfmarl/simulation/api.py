@@ -10,6 +10,7 @@ from hfmarl.causal.masks import require_masks_fit
 from hfmarl.runs.directory import Run
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import Overrides, load_settings
+from hfmarl.simulation.device import on_device
 from hfmarl.simulation.job import Job, Progress
 from hfmarl.simulation.memory import needed_bytes, require_memory
 from hfmarl.simulation.plant import SimulatedPlant, workers
@@ -65,7 +66,7 @@ def resume(run: PathLike, *, progress: Progress | None = None) -> Run:
 
 
 def _complete(run: Run, progress: Progress | None) -> None:
-    with workers(run.settings.simulation.threads) as pool:
+    with on_device(run.settings), workers(run.settings.simulation.threads) as pool:
         run.copy_settings()
         job = Job(run, pool, progress or (lambda activity, done, rounds: None))
         job.train()

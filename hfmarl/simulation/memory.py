@@ -7,6 +7,7 @@ import psutil
 from hfmarl.errors import UserError
 from hfmarl.learning.network import Architecture
 from hfmarl.runs.settings import Settings
+from hfmarl.simulation.device import require_device
 from hfmarl.simulation.plant import episodes_per_piece, thread_count
 
 LIBRARY_BYTES = 500e6
@@ -50,6 +51,7 @@ def available_bytes() -> float:
 
 
 def require_memory(settings: Settings) -> None:
+    require_device(settings)
     needed, available = needed_bytes(settings), available_bytes()
     if needed > available:
         raise UserError(

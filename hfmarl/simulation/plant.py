@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hfmarl.runs.streams import stream
+from hfmarl.simulation.device import on_gpu
 from hfmarl.worlds.contract import Scenario
 from hfmarl.worlds.link import LocalLink
 from hfmarl.worlds.rollout import Actor, Record, play
@@ -20,12 +21,15 @@ from hfmarl.worlds.settings import Site
 ResultT = TypeVar("ResultT")
 # Large enough to hide Python's cost for each tensor operation, and small enough to stay in the cache.
 AGENT_STEPS_PER_PIECE = 65_536
+# A GPU has no cache to stay in, and waits for Python unless pieces are large.
+AGENT_STEPS_PER_GPU_PIECE = 2**22
 MIN_EPISODES_PER_PIECE = 16
 LARGEST_KEPT_BLOCK = 31 * 2**20
 
 
 def episodes_per_piece(followers: int, steps: int) -> int:
-    return max(MIN_EPISODES_PER_PIECE, AGENT_STEPS_PER_PIECE // (followers * steps))
+    agent_steps = AGENT_STEPS_PER_GPU_PIECE if on_gpu() else AGENT_STEPS_PER_PIECE
+    return max(MIN_EPISODES_PER_PIECE, agent_steps // (followers * steps))
 
 
 def thread_count(wanted: int) -> int:
@@ -59,7 +63,7 @@ def workers(threads: int) -> Iterator[Workers]:
     That scales better than torch's own threads do on small tensors, and sums come out the same
     on any number of cores.
     """
-    count, torch_threads = thread_count(threads), torch.get_num_threads()
+    count, torch_threads = 1 if on_gpu() else thread_count(threads), torch.get_num_threads()
     torch.set_num_threads(1)
     # Freeing one large block makes glibc keep freed memory, where it would otherwise hand each piece's
     # tensors back to the kernel and fault them in again. That is worth a third of the run time.

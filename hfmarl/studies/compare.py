@@ -97,6 +97,8 @@ def workable_methods(settings: Settings, asked: Sequence[str]) -> list[str]:
     if TABULAR in methods:
         if layout.action_bounds or not discrete_variables(layout, scenario.world(settings.sources[:1])):
             raise UserError(f"tabular needs discrete states and actions, which {settings.scenario.name} lacks.")
+        if settings.simulation.device != "cpu":
+            raise UserError('tabular keeps its tables on the CPU. Compare it with simulation.device = "cpu".')
         if settings.guarantee:
             raise UserError("tabular adds no noise, so it cannot honour an ε. Compare with --set privacy.epsilon=off.")
     return methods

@@ -53,9 +53,8 @@ def plan_privacy(
         return privacy
     if noise is not None:
         privacy["noise_multiplier"] = float(noise)
-    costs = _training_costs(settings, guarantee)
     if guarantee.schedule:
-        passes = settings.train.passes
+        costs, passes = _training_costs(settings, guarantee), settings.train.passes
         privacy["scheduled_noise"] = [
             guarantee.noise_multiplier(releases=passes, cost=end(costs)) for end in (max, min)
         ]
@@ -63,7 +62,7 @@ def plan_privacy(
         **privacy,
         "attacker": _attacker(guarantee),
         "several_episodes": _several_episodes(guarantee, episodes),
-        "signal_to_noise": _signal_to_noise(settings, guarantee, fmean(costs)),
+        "signal_to_noise": signal_to_noise(settings, guarantee),
     }
 
 
@@ -123,10 +122,10 @@ def _training_costs(settings: Settings, guarantee: Guarantee) -> list[float]:
     ]
 
 
-def _signal_to_noise(settings: Settings, guarantee: Guarantee, cost: float) -> dict[str, Any]:
+def signal_to_noise(settings: Settings, guarantee: Guarantee) -> dict[str, Any]:
     """Of one batch's gradient for the actor's direct layer, once heads have averaged it. Discovery may raise it."""
     scenario, train, sites = settings.scenario, settings.train, len(settings.sources)
-    variables, actions, context = scenario.sizes
+    cost, (variables, actions, context) = fmean(_training_costs(settings, guarantee)), scenario.sizes
     weights = actions * (scenario.slots_within(1) * variables + context + len(scenario.factor_ranges) + 1)
     scope = settings.federation.segments.actor_direct
     averaged = {"shared": sites * scenario.agent_count, "role": sites, "personal": 1}[scope]

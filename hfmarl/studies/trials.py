@@ -24,6 +24,7 @@ from hfmarl.runs import storage
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import changed
 from hfmarl.section import validate
+from hfmarl.simulation.device import on_device
 from hfmarl.simulation.job import Progress
 from hfmarl.simulation.memory import available_bytes, needed_bytes, require_memory
 from hfmarl.simulation.plant import thread_count
@@ -123,8 +124,10 @@ def _stored(path: Path) -> dict[str, Any] | None:
 
 def _run(measure: Measure, settings: str, arguments: Mapping[str, Any], earlier: Sequence[Path], path: Path) -> None:
     given = [storage.read_json(file)["result"] for file in earlier]
+    run = Settings.model_validate_json(settings)
     try:
-        result = None if None in given else measure(Settings.model_validate_json(settings), *given, **arguments)
+        with on_device(run):
+            result = None if None in given else measure(run, *given, **arguments)
     except DivergedError:
         result = None
     storage.write_json(path, {"result": result, "settings": json.loads(settings), "arguments": arguments})

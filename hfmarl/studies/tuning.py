@@ -8,10 +8,12 @@ from hfmarl.privacy.settings import EPSILON_RANGE
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import changed
 from hfmarl.simulation.trial import target_reward
+from hfmarl.studies.plan import signal_to_noise
 from hfmarl.studies.trials import Trials
 
 KNOBS = ("train.episodes", "train.actor_step", "privacy.clip")
 MAX_DOUBLINGS = 3
+FEWEST_ROUNDS_AT_FIRST = 100
 SMALLEST_BATCH = 32
 # Sampling noise is spread over about this many weights or more, and privacy noise is in each of them.
 FEWEST_WEIGHTS = 100
@@ -30,8 +32,12 @@ class Tuner:
     def tuned(self, epsilon: float | str) -> Settings:
         """Each knob in turn is doubled, or else halved, for as long as the reward rises."""
         best = within_budget(at_epsilon(self.base, epsilon), self.episodes)
-        if epsilon == "off":
+        if best.guarantee is None:
             return best
+        # Where noise drowns every step, one seed's reward is too erratic to climb by.
+        enough = signal_to_noise(best, best.guarantee)["episodes_needed"] or 0
+        while best.train.episodes < enough and best.train.rounds >= 2 * FEWEST_ROUNDS_AT_FIRST:
+            best = within_budget(changed(best, {"train.episodes": 2 * best.train.episodes}), self.episodes)
         best_reward = self._reward(best)
         for knob in KNOBS:
             start = best

@@ -16,8 +16,10 @@ class Link(Protocol):
 def hop_tables(neighbours: Tensor, hops: int) -> list[Tensor]:
     """[agent, slot] tables of who is within 1, 2, … hops; each extends the one before, padded with -1."""
     agents = len(neighbours)
-    rows, slots = (neighbours >= 0).nonzero().T.numpy()
-    step = csr_array((np.ones(len(rows), bool), (rows, neighbours.numpy()[rows, slots])), shape=(agents, agents))
+    rows, slots = (neighbours >= 0).nonzero().T.numpy(force=True)
+    step = csr_array(
+        (np.ones(len(rows), bool), (rows, neighbours.numpy(force=True)[rows, slots])), shape=(agents, agents)
+    )
     tables, reached = [neighbours], step
     for _ in range(hops - 1):
         ring = csr_array((reached @ step) > reached)
@@ -25,7 +27,7 @@ def hop_tables(neighbours: Tensor, hops: int) -> list[Tensor]:
         counts = np.diff(ring.indptr)
         padded = np.full((agents, counts.max()), -1)
         padded[np.arange(counts.max()) < counts[:, None]] = ring.indices
-        tables.append(torch.cat([tables[-1], torch.from_numpy(padded)], 1))
+        tables.append(torch.cat([tables[-1], torch.as_tensor(padded)], 1))
         reached = reached + ring
     return tables
 

@@ -45,7 +45,7 @@ class Traffic:
         """[intersection] evenly spaced around the site's capacity, in an order that differs from site to site."""
         capacity, count = site.factors["capacity"], len(self.layout.agents)
         order = np.random.default_rng(round(capacity * 1e6)).permutation(count)
-        offsets = torch.from_numpy((2 * order - (count - 1)) / max(count - 1, 1)).float()
+        offsets = torch.as_tensor((2 * order - (count - 1)) / max(count - 1, 1)).float()
         return capacity * (1 + self.settings.capacity_spread * offsets)
 
     def world(self, sites: Sequence[Site]) -> "TrafficWorld":

@@ -36,18 +36,18 @@ def central(access_point: Tensor, link_quality: Tensor, deadline: int) -> Contro
     """See every queue, and match users to access points for the most weighted deliveries each step."""
     users, points = len(access_point), int(access_point.max()) + 1
     # Every user has a column of its own for silence, so that a full matching exists.
-    column = access_point.numpy().copy()
+    column = access_point.numpy(force=True).copy()
     column[:, 0] = points + np.arange(users)
     user, action = np.nonzero(column >= 0)
 
     def match(urgency: Tensor) -> Tensor:
         episode = np.arange(len(urgency))[:, None]
-        cost = 2 * EXPIRING_WEIGHT - (urgency[:, :, None] * link_quality).numpy()[:, user, action]
+        cost = 2 * EXPIRING_WEIGHT - (urgency[:, :, None] * link_quality).numpy(force=True)[:, user, action]
         rows, columns = episode * users + user, episode * (points + users) + column[user, action]
         # Whole numbers: the solver can cycle on costs that differ by a rounding error.
         graph = csr_array((np.rint(cost * 1e4).ravel(), (rows.ravel(), columns.ravel())))
         matched = min_weight_full_bipartite_matching(graph)[1].reshape(-1, users) % (points + users)
-        return torch.from_numpy((column == matched[:, :, None]).argmax(2))
+        return torch.as_tensor((column == matched[:, :, None]).argmax(2))
 
     def control(state: Tensor, generator: torch.Generator) -> Tensor:
         urgency = torch.where(state[:, :, 0] > 0, EXPIRING_WEIGHT, state[:, :, :deadline].amax(2))
