@@ -251,7 +251,7 @@ def _factor(effect: Variable, group: Sequence[_Fit], steps: int) -> Factor:
             effect.to_units(centre + (middle + reach) * spread),
         )
     fits = [fit.rescaled(middle, reach) for fit in fits]
-    information = torch.stack(torch.broadcast_tensors(*(fit.information for fit in fits))).sum(0)  # type: ignore[no-untyped-call]
+    information = torch.stack(torch.broadcast_tensors(*(fit.information for fit in fits))).sum(0)
     information = information.clamp(min=LEAST_VARIANCE)
     limits = torch.ones(1) if whole_range else (SOURCES_AT + STRAY / (information * steps).sqrt()).clamp(min=1)
     return Factor(

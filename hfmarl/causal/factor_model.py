@@ -104,8 +104,8 @@ class FactorModel(Frozen):
     def likelihood(self, columns: Tensor, roles: Tensor, surprises: Tensor | None = None) -> Tensor:
         """[2, follower, factor, episode] each episode's score and information, for [follower, column, step, episode].
 
-        Both are in units of a usual episode's information. Their sums' ratio is the maximum-likelihood estimate,
-        whoever chose the actions. A step with a NaN in it adds to neither.
+        Both are in units of a usual episode's information. Their sums' ratio is the maximum-likelihood estimate.
+        A step with a NaN in it adds to neither.
 
         A policy holds the world where random actions never did, and there the model's misfit can pass for a slope.
         `surprises`, shaped like `columns`, hold only the policy's exploration noise. It is independent of that

@@ -10,7 +10,7 @@ from hfmarl.causal.readings import Readings
 
 # In standard errors: what it takes to believe that episodes are missing, that agents differ, or that a prior is wrong.
 CLEAR = 3.0
-# Agents closer together than this share one value. A tenth of the usual distance from midrange to the outermost source.
+# Agents closer together than this share one value. The outermost sources usually lie at ten times this.
 NEGLIGIBLE_SPREAD = 0.06
 # How many folds the sources' dispersion is worth, beside a site's own.
 BORROWED_FOLDS = 6
@@ -89,7 +89,9 @@ class Estimate:
         # From very few episodes, an error that the model understates would pass for a difference between agents.
         measured = (own.freedom >= LEAST_FREEDOM) | (own.noise > CLEAR * own.sampling).all(0) | (prior is None)
         spread = torch.where(measured & (spread > 0), spread, known.spread)
-        mean, variance, dispersion = own.pooled(apart + spread, known.dispersion, borrow=prior is not None)
+        # A new site weights its agents as the sources did, so that its weights do not swing with its own noise.
+        between = known.spread if prior else spread
+        mean, variance, dispersion = own.pooled(apart + between, known.dispersion, borrow=prior is not None)
         offsets = (own.values - mean) * spread / (spread + apart).clamp(min=TINY) if spread.any() else torch.empty(0)
         found = cls(mean, variance, dispersion, spread, offsets)
         return found.given(prior) if prior else found

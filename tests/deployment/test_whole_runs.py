@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("brisk")
 
 MAY_LEAVE_A_DEVICE = {
     "envelope": {"protocol", "version", "federation", "header"},
-    "header": {"next_slot", "digest", "version", "closed_task", "refused", "held_ms", "upload"},
+    "header": {"next_slot", "digest", "version", "closed_task", "refused", "exhausted", "held_ms", "upload"},
     "upload": {"kind", "first_slot", "end_slot", "version"},
     None: set(),
     "moments": {"mean", "covariance", "spread", "moved", "coverage", "noise"},
