@@ -124,7 +124,7 @@ def copy_of(record):
 def make_schema(layout, *, hidden=(4,), kappa=1, **scopes):
     columns = Columns.of(layout)
     weights = torch.eye(columns.total)[columns.causes + 1 : columns.causes + 2].tolist()
-    level = LevelModel(names=["queue_2"], weights=weights, offsets=[0], residual_variances=[1])
+    level = LevelModel(names=[layout.variables[1].name], weights=weights, offsets=[0], residual_variances=[1])
     model = ModelSettings(hidden=list(hidden), kappa=kappa)
     factors = level.upgraded([*layout.variables, layout.reward])
     return Schema.build(layout, WIRELESS_MASKS, factors, model, SegmentScopes(**scopes))

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 
+import onnx
 import pytest
 import torch
 from helpers import quick, seeded
@@ -24,6 +25,7 @@ from hfmarl.privacy.mechanism import seeded_noise
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.worlds.contract import Layout, Variable
 from hfmarl.worlds.link import LocalLink
+from hfmarl.worlds.registry import build_scenario
 from hfmarl.worlds.rollout import Record
 
 AGENTS, STEPS, GAINS = 6, 10, (0.1, 0.2, 0.4)
@@ -180,3 +182,21 @@ def test_the_acr_free_variant_keeps_every_variable(tmp_path):
     summary = hfmarl.simulate("wireless", quick({"model.acr": False, "discovery.episodes": 8192}), out=tmp_path).summary
     assert summary["acr"]["kept"] == summary["acr"]["raw"]
     assert summary["masks"]["position"] == []
+
+
+def test_a_policy_and_its_export_act_on_each_agents_own_factors(tmp_path):
+    changes = {"privacy.epsilon": "off", "train.rounds": 3, "train.episodes": 16, "discovery.episodes": 512}
+    changes |= {"adapt.episodes": 256, "simulation.evaluation_steps": 1000}
+    run = hfmarl.simulate("voltage", changes, out=tmp_path)
+    policy, scenario = hfmarl.load_policy(run.path), build_scenario(run.settings.scenario)
+    own = policy.agent_factors["target"]
+    # The sun shines at half strength on average.
+    halves = (scenario.plant_sizes(run.settings.target) / 2).tolist()
+    assert [factors["solar"] for factors in own.values()] == pytest.approx(halves, rel=0.15)
+
+    agent = max(own, key=lambda name: own[name]["solar"])
+    seen = hfmarl.make_env("voltage").reset(seed=0)[0][agent]
+    assert policy.act(agent, seen) == policy.act(agent, seen, factors=own[agent])
+    assert policy.act(agent, seen) != policy.act(agent, seen, factors=policy.factors["target"])
+    about = {entry.key: entry.value for entry in onnx.load(hfmarl.export_policy(run.path)).metadata_props}
+    assert json.loads(about["agent_factors"])["target"] == own
