@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from hfmarl.runs.export import export_policy
     from hfmarl.runs.policy import load_policy
     from hfmarl.simulation.api import check, resume, simulate
+    from hfmarl.studies.adapt import adapt
     from hfmarl.studies.audit import audit_privacy
     from hfmarl.studies.compare import compare
     from hfmarl.studies.discovery import discover
@@ -25,6 +26,7 @@ __all__ = [
     "Driver",
     "HfmarlError",
     "UserError",
+    "adapt",
     "audit_privacy",
     "check",
     "compare",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Loaded on first use, so that `import hfmarl` does not pay for torch.
 _HOMES = {
+    "adapt": "hfmarl.studies.adapt",
     "audit_privacy": "hfmarl.studies.audit",
     "plan_privacy": "hfmarl.studies.plan",
     "privacy_status": "hfmarl.studies.spending",

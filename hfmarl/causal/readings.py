@@ -80,6 +80,12 @@ def _bounded(likelihood: Tensor, limits: Tensor) -> Tensor:
     return torch.cat([(scores / limits[:, :, None]).clamp(-1, 1), INFORMATION_SCALE * information], 1)
 
 
+def clipped_likelihood(likelihood: Tensor, limits: Tensor) -> Tensor:
+    """A likelihood weighted and clipped as under privacy. Where the model is not exact, that moves its estimate."""
+    scores, information = _bounded(likelihood, limits).chunk(2, 1)
+    return torch.stack([scores * limits[:, :, None], information / INFORMATION_SCALE])
+
+
 def _folded(pieces: Iterable[Tensor], followers: int, factors: int) -> Tensor:
     """[follower, 2, factor, fold]"""
     total, dealt = torch.zeros(followers, 2, factors, FOLDS, dtype=torch.float64), 0

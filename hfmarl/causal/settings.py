@@ -39,7 +39,13 @@ class DiscoverySettings(Section):
 
 
 class AdaptSettings(Section):
-    """What the target site does in place of training."""
+    """What the target site does in place of training, and how any deployed site follows its factors afterwards."""
 
     episodes: int = Field(20, ge=1, le=10_000_000)
     """Episodes of random actions for estimating its domain factors."""
+    check_every: int = Field(512, ge=0, le=10**9)
+    """Episodes that a deployed site lets pass after a check for drift, before it orders the next; 0 for no checks.
+    A check is one batch of the policy's own episodes, released with noise."""
+    explore_on_drift: bool = True
+    """After drift in a factor that actions affect, play adapt.episodes at random to estimate it again.
+    If false, such drift is only reported."""

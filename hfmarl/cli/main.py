@@ -7,6 +7,7 @@ import typer
 
 import hfmarl
 from hfmarl.cli import deploy, members, output, privacy
+from hfmarl.cli.adapt import adapt
 from hfmarl.cli.compare import compare, print_comparison
 from hfmarl.cli.discover import discover
 from hfmarl.cli.export import export
@@ -31,13 +32,19 @@ def main(
 
 @app.command()
 def simulate(
-    scenario: Scenario, overrides: Overrides = None, seed: Seed = None, out: Out = None, as_json: Json = False
+    scenario: Scenario,
+    overrides: Overrides = None,
+    seed: Seed = None,
+    out: Out = None,
+    device: Annotated[str | None, typer.Option(help="cpu or cuda, in place of simulation.device.")] = None,
+    as_json: Json = False,
 ) -> None:
     """Train at the source sites, then adapt at the target site."""
     with output.plain_errors():
         from hfmarl.runs.settings_file import load_settings
 
-        settings = load_settings(scenario, overrides or (), seed)
+        chosen = [f"simulation.device={device}"] if device else []
+        settings = load_settings(scenario, [*(overrides or ()), *chosen], seed)
         from hfmarl.simulation import api
 
         run = api.new_run(settings, out)
@@ -121,5 +128,5 @@ def check(
 app.add_typer(privacy.app, name="privacy")
 app.add_typer(deploy.app, name="deploy")
 app.add_typer(members.policy, name="policy")
-for command in (members.head, members.follower, members.site, members.status, compare, discover, export):
+for command in (members.head, members.follower, members.site, members.status, adapt, compare, discover, export):
     app.command()(command)

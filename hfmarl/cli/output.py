@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -93,14 +93,18 @@ def show(result: Mapping[str, Any], facts: Mapping[str, str], *, as_json: bool, 
         print_facts(facts)
 
 
+def print_scores(site: str, scores: Sequence[tuple[str, float]]) -> None:
+    table = Table("Policy")
+    table.add_column("Reward per agent-step", justify="right")
+    for row, (name, reward) in enumerate(scores):
+        table.add_row(name, f"{reward:.4f}", style=None if row else "bold")
+    console().print(f"At the unseen site {site!r}, measured in the clear:", table, sep="\n")
+
+
 def print_result(run: "Run", *, as_json: bool) -> None:
     summary = run.summary
     if as_json:
         print_json({**summary, "run": str(run.path)})
         return
-    table = Table("Policy")
-    table.add_column("Reward per agent-step", justify="right")
-    for row, (name, reward) in enumerate(wording.scores(summary)):
-        table.add_row(name, f"{reward:.4f}", style=None if row else "bold")
-    console().print(f"At the unseen site {summary['target']['name']!r}, measured in the clear:", table, sep="\n")
+    print_scores(summary["target"]["name"], wording.scores(summary))
     print_facts({**wording.facts(summary), "Report": str(run.path / "report.html")})

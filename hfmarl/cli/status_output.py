@@ -13,6 +13,7 @@ from rich.text import Text
 
 from hfmarl.cli.output import console
 from hfmarl.privacy.wording import privacy_sentence
+from hfmarl.runs.wording import factor_list
 
 Status = Mapping[str, Any]
 LOG_SECONDS = 15.0
@@ -44,8 +45,33 @@ def _overview(statuses: Sequence[Status]) -> Group:
     for status in statuses:
         table.add_row(*map(Text, (status["name"], status.get("site", ""), _state(status), _detail(status))))
     problems = [f"{status['name']}: {text}" for status in statuses for text in status["problems"]]
-    # A problem may quote another member, which must not steer this terminal.
-    return Group(table, *(Text("".join(c if c.isprintable() else " " for c in text), "yellow") for text in problems))
+    return Group(table, *(_plain(text, "yellow") for text in problems))
+
+
+def _plain(text: str, style: str = "") -> Text:
+    # It may quote another member, which must not steer this terminal.
+    return Text("".join(c if c.isprintable() else " " for c in text), style)
+
+
+def _factor_lines(head: Status) -> Iterator[Text]:
+    site, drift = head["site"], head["drift"]
+    checks = "Not checked for drift."
+    if drift:
+        last = f", last at slot {drift['last_drift_slot']:,}" if drift["drifts"] else ""
+        checks = f"Checks: {drift['checks']:,}. Drifts: {drift['drifts']:,}{last}."
+    yield _plain(f"{site}: {factor_list(head['factors'])}. {checks}")
+    if drift and drift["moved"]:
+        yield _plain(f"{site}: {', '.join(drift['moved'])} has drifted, and is not yet estimated again.", "yellow")
+    if drift and drift["paused"]:
+        yield _plain(f"{site}: checks are paused. {drift['paused']}", "yellow")
+    elif drift and drift["missed_by"]:
+        yield _plain(f"{site}: {drift['missed_by'][0]} missed the last check. See its own status.", "yellow")
+    if head["outside"]:
+        yield _plain(
+            f"{site} lies outside what training covered, in {', '.join(head['outside'])}. "
+            "The policy may do badly there. Train again with a source site like it.",
+            "yellow",
+        )
 
 
 def print_statuses(statuses: Sequence[Status]) -> None:
@@ -64,6 +90,8 @@ def print_statuses(statuses: Sequence[Status]) -> None:
                 )
             )
         screen.print("", table, sep="\n")
+    if heads := [status for status in running if "drift" in status and status["factors"]]:
+        screen.print("", *(line for head in heads for line in _factor_lines(head)), sep="\n")
     for privacy in [status["privacy"] for status in statuses if "privacy" in status][:1]:
         screen.print("", privacy_sentence(privacy, deployed=True), sep="\n")
 

@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 
 from hfmarl.causal.statistics import Columns
 from hfmarl.deployment.credentials import Credentials, Kind
@@ -33,6 +33,14 @@ class Bundle(BaseModel):
     site: str
     settings: Settings
     """Stored without the `sites` section: no member is told a site's true factors."""
+
+    @field_validator("settings", mode="before")
+    @classmethod
+    def _unchecked_unless_asked(cls, stored: Any) -> Any:
+        """An upgrade must not make a running site release more, or act at random."""
+        if isinstance(stored, dict) and isinstance(stored.get("adapt"), dict):
+            return {**stored, "adapt": {"check_every": 0, **stored["adapt"]}}
+        return stored
 
     @property
     def credentials(self) -> Credentials:

@@ -39,6 +39,9 @@ class Member:
     problem: str | None = None
     survey: dict[str, Tensor] | None = None
 
+    def is_silent(self) -> bool:
+        return self.heard_at is None or time.monotonic() - self.heard_at > LAST_CALL_SECONDS
+
 
 @dataclass(frozen=True)
 class Notice:
@@ -151,10 +154,7 @@ class Cluster:
         return min(m.reply.next_slot if m.reply and m.reply.exhausted else 0 for m in self.members.values())
 
     def explain_silence(self) -> str:
-        now = time.monotonic()
-        silent = [
-            name for name, m in self.members.items() if m.heard_at is None or now - m.heard_at > LAST_CALL_SECONDS
-        ]
+        silent = [name for name, member in self.members.items() if member.is_silent()]
         if silent:
             return f"{', '.join(silent)} to make contact. Start `hfmarl follower` there, and read its status"
         return "uploads from devices that are in contact. `hfmarl status` on them says why they send none"

@@ -1,11 +1,8 @@
 """One device: it controls its plant, learns in the background, and answers its head."""
 
 import logging
-import math
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,11 +14,12 @@ from hfmarl.deployment.bundle import DeviceBundle
 from hfmarl.deployment.codec import Arrays, decode, encode
 from hfmarl.deployment.device_ledger import DeviceLedger, Outgoing
 from hfmarl.deployment.device_model import DeviceModel
+from hfmarl.deployment.device_outbox import Outbox
 from hfmarl.deployment.device_store import Control
 from hfmarl.deployment.driver import Driver
 from hfmarl.deployment.hub import patience
 from hfmarl.deployment.plant import CutShortError, DevicePlant
-from hfmarl.deployment.protocol import Order, Reply, Survey, Upload, survey_slots
+from hfmarl.deployment.protocol import Order, Reply, Survey, Upload, is_survey, survey_slots
 from hfmarl.errors import RefusedMessageError, UserError
 from hfmarl.federation.explorers import Explorers
 from hfmarl.federation.followers import Followers
@@ -34,11 +32,8 @@ log = logging.getLogger("hfmarl")
 POLL_SECONDS = 2.0
 # A trial site with nothing to learn would otherwise spin.
 TRIAL_PAUSE_SECONDS = 1.0
-# Uploads leave on ticks of this share of the deadline, which hides small differences in computing time.
-TICK_SHARE_OF_DEADLINE = 0.25
 # Far beyond any honest head's lead. A survey spends every slot before it, and slot numbers are finite.
 MAX_LEAD_SLOTS = 2**26
-STOP_LOOK_SECONDS = 0.2
 
 
 class Device:
@@ -47,7 +42,7 @@ class Device:
     def __init__(self, bundle: DeviceBundle, driver: Driver, stop: threading.Event) -> None:
         self._bundle, self._settings, self._stop = bundle, bundle.settings, stop
         self._ledger = DeviceLedger(bundle)
-        self._outbox = self._ledger.open()
+        self._outbox = Outbox(self._ledger.open(), bundle.settings.federation.deadline, stop)
         self._problems: dict[str, str | None] = {}
         self.plant = DevicePlant(bundle, driver, next_slot=self._ledger.next_slot, stop=stop)
         self.plant.interrupted = lambda: Control.read(bundle) != self._control
@@ -56,19 +51,19 @@ class Device:
         self._order = Order(serial=0, task="wait")
         self._begun_task: int | None = None
         self._closed_task: int | None = None
-        self._changed, self._model_lock = threading.Condition(), threading.Lock()
-        self._learner = ThreadPoolExecutor(1)
-        self._learning: Future[None] | None = None
+        self._model_lock = threading.Lock()
         self._updates = 0
 
     def note(self, topic: str, problem: str | None) -> None:
         self._problems[topic] = problem
 
     def status(self) -> dict[str, Any]:
-        problems = (self._ledger.problem, *self._problems.values(), self.model.problem, self.plant.problem)
+        parts = (self._ledger, self._outbox, self.model, self.plant)
+        problems = (*(part.problem for part in parts), *self._problems.values())
         return {
             "task": "frozen" if self._control.frozen else self._order.task,
             "version": self.model.version,
+            "factors": self.model.factors_in_units(),
             "episodes": self.plant.episodes,
             "fallback_steps": self.plant.fallbacks,
             "overrun_slots": self.plant.overruns,
@@ -87,16 +82,16 @@ class Device:
             self.note("order", f"An order from the head was refused. {error}")
             self._stop.wait(POLL_SECONDS / 2)
             return encode(self._bundle.federation, self._reply(refused=True))
-        with self._changed:
+        with self._outbox.changed:
             since = time.monotonic()
-            outgoing = self._changed.wait_for(self._ready_to_send, POLL_SECONDS)
+            outgoing = self._outbox.changed.wait_for(self._ready_to_send, POLL_SECONDS)
             held_ms = int(1000 * (time.monotonic() - since))
             reply = self._reply(upload=outgoing.upload if outgoing else None, held_ms=held_ms)
         return encode(self._bundle.federation, reply, outgoing.tensors if outgoing else None)
 
     def _ready_to_send(self) -> Outgoing | None:
         """After a restart, an upload waits for the schema, since the head drops one that does not name it."""
-        outgoing = self._outbox
+        outgoing = self._outbox.held
         return outgoing if outgoing and (self.model.schema or outgoing.upload.kind == "moments") else None
 
     def _reply(self, *, upload: Upload | None = None, refused: bool = False, held_ms: int = 0) -> Reply:
@@ -106,7 +101,7 @@ class Device:
             version=self.model.version,
             closed_task=self._closed_task,
             refused=refused,
-            exhausted=self._exhausted() and self._settled(),
+            exhausted=self._exhausted() and self._outbox.settled(),
             held_ms=held_ms,
             upload=upload,
         )
@@ -131,11 +126,10 @@ class Device:
                     self._save()
             finally:
                 self._model_lock.release()
-        with self._changed:
+        with self._outbox.changed:
+            # In this order, or a survey could find the outbox still full.
+            self._outbox.confirm(order.received_to)
             self._order = order
-            if self._outbox is not None and self._outbox.upload.end_slot <= order.received_to:
-                self._outbox = None
-            self._changed.notify_all()
 
     def run(self) -> None:
         try:
@@ -143,7 +137,7 @@ class Device:
                 with suppress(CutShortError):
                     self._turn()
         finally:
-            self._learner.shutdown()
+            self._outbox.close()
             with self._model_lock:
                 self._save(now=not self._control.frozen)
 
@@ -154,8 +148,8 @@ class Device:
         order, acting = self._order, self.model.acting
         self.plant.resting_actor = partial(acting.actors.act, self.plant.link) if acting else None
         self.plant.purpose = order.task
-        is_open = order.first_slot != self._begun_task
-        if is_open and (order.task == "moments" or (order.task == "factors" and self.model.schema)):
+        able = {"moments": True, "factors": self.model.schema, "refit": self.model.schema, "check": acting}
+        if is_survey(order.task) and order.first_slot != self._begun_task and able[order.task]:
             self._survey(order.task, order.first_slot)
         elif acting is None or self.model.followers is None:
             self.plant.rest()
@@ -171,16 +165,10 @@ class Device:
 
     def _pause(self, order: Order) -> None:
         if patience(self._bundle):
-            self._wait(
+            self._outbox.wait(
                 lambda: (self._order.task, self._order.first_slot) != (order.task, order.first_slot),
                 TRIAL_PAUSE_SECONDS,
             )
-
-    def _wait(self, ready: Callable[[], bool], seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        with self._changed:
-            while not (ready() or self._stop.is_set()) and (left := deadline - time.monotonic()) > 0:
-                self._changed.wait(min(left, STOP_LOOK_SECONDS))
 
     def _obey(self, control: Control) -> bool:
         """False while the learner has the weights: the plant cannot wait for it."""
@@ -207,7 +195,7 @@ class Device:
         return range(first, first + size)
 
     def _survey(self, kind: Survey, first_slot: int) -> None:
-        """Do a task of random actions over the slots that the head named, unless they have begun or are spent."""
+        """Play the slots that the head named, unless they have begun or are spent. Only a check is not at random."""
         slots = survey_slots(kind, first_slot, self._settings, joins_late=self._bundle.joins_late)
         schema, self._begun_task = self.model.schema, first_slot
         explorers = Explorers(self._bundle.scenario.layout, torch.tensor(self._bundle.agents), self.plant, self._ledger)
@@ -220,25 +208,22 @@ class Device:
                 if kind == "moments":
                     tensors = vars(explorers.moments(slots, system_noise))
                 elif schema is not None:
-                    tensors = vars(explorers.readings(schema.transition_model, slots, system_noise))
+                    actor = self.plant.resting_actor if kind == "check" else None
+                    tensors = vars(explorers.readings(schema.transition_model, slots, system_noise, actor))
         # Noised sums are always finite. A NaN is a neighbour that dropped out before the last exchange.
         if tensors and all(part.isfinite().all() for part in tensors.values()):
             outgoing = Outgoing(Upload(kind=kind, first_slot=slots.start, end_slot=slots.stop), tensors)
-            self._in_background(partial(self._deliver_survey, outgoing, self.plant.slot_end()))
-            self._wait(lambda: self._closed_task == first_slot, patience(self._bundle))
+            self._outbox.in_background(partial(self._deliver_survey, outgoing, self.plant.slot_end()))
+            self._outbox.wait(lambda: self._closed_task == first_slot, patience(self._bundle))
         else:
             self._closed_task = first_slot
 
     def _deliver_survey(self, outgoing: Outgoing, since: float) -> None:
         recorded = self._ledger.record(outgoing.upload.end_slot, outgoing)
-        self._wait_for_tick(since)
-        with self._changed:
+        self._outbox.wait_for_tick(since)
+        with self._outbox.changed:
             # A later survey may have been missed meanwhile.
-            self._closed_task, self._outbox = self._begun_task, outgoing if recorded else None
-
-    def _in_background(self, work: Callable[[], None]) -> None:
-        self._learning = learning = self._learner.submit(work)
-        learning.add_done_callback(self._wake)
+            self._closed_task, self._outbox.held = self._begun_task, outgoing if recorded else None
 
     def _train(self, followers: Followers, acting: Models, progress: float) -> None:
         slots = self._current_batch()
@@ -253,28 +238,15 @@ class Device:
         episodes = sum(piece.objective.columns[1] for piece in pieces)
         fresh = slots.start >= self._ledger.next_slot and 2 * episodes > len(slots)
         if self._free() and fresh and self._ledger.affords(["training"], slots):
-            self._in_background(partial(self._learn, acting, pieces, slots, progress, self.plant.slot_end()))
+            self._outbox.in_background(partial(self._learn, acting, pieces, slots, progress, self.plant.slot_end()))
         del pieces
-        self._wait(self._settled, patience(self._bundle))
-
-    def _settled(self) -> bool:
-        # In this order, because the learner fills the outbox just before it is done.
-        learning = self._learning
-        return (learning is None or learning.done()) and self._outbox is None
+        self._outbox.wait(self._outbox.settled, patience(self._bundle))
 
     def _free(self) -> bool:
-        return self._ledger.trusted and not self._control.frozen and self._settled()
+        return self._ledger.trusted and not self._control.frozen and self._outbox.settled()
 
     def _exhausted(self) -> bool:
         return not self._ledger.affords(["training"], self._current_batch())
-
-    def _wake(self, learning: Future[None]) -> None:
-        error = learning.exception()
-        self.note("learning", f"An update failed: {error!r}" if error else None)
-        with self._changed:
-            # A failure's traceback holds the batch's episodes.
-            self._learning = None if self._learning is learning else self._learning
-            self._changed.notify_all()
 
     def _learn(self, acting: Models, pieces: list[Experience], slots: range, progress: float, since: float) -> None:
         with self._model_lock:
@@ -293,15 +265,11 @@ class Device:
                     live.copy_(before[name])
             self.model.publish(followers)
             # With the lock held, or a download that is taken would show when the computing ended.
-            self._wait_for_tick(since)
+            self._outbox.wait_for_tick(since)
         if recorded:
             self._updates += 1
-            with self._changed:
-                self._outbox = outgoing
-
-    def _wait_for_tick(self, since: float) -> None:
-        tick = TICK_SHARE_OF_DEADLINE * self._settings.federation.deadline
-        self._stop.wait(since + max(1, math.ceil((time.monotonic() - since) / tick)) * tick - time.monotonic())
+            with self._outbox.changed:
+                self._outbox.held = outgoing
 
     def _save(self, *, now: bool = False) -> None:
         try:

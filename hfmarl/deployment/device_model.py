@@ -39,6 +39,14 @@ class DeviceModel:
         acting = self.acting
         return int(acting.versions[0]) if acting else None
 
+    def factors_in_units(self) -> dict[str, float]:
+        """What the policy is given, as a mean over this device's agents."""
+        acting = self.acting
+        if acting is None or not acting.schema.factors:
+            return {}
+        means = torch.atleast_2d(self._factors).mean(0).tolist()
+        return {factor.name: factor.to_units(mean) for factor, mean in zip(acting.schema.factors, means, strict=True)}
+
     def adopt_schema(self, schema: Schema) -> None:
         """The first schema that fits this device's own settings is the only one it will take."""
         if self.schema is None:
@@ -56,9 +64,9 @@ class DeviceModel:
             # The head has yet to hear that this device starts from nothing.
             return
         segments = checked(arrays, {segment.name: (count, segment.size) for segment in wanted})
-        if self.followers is None:
-            self._factors = checked(arrays, {"factors": (count, len(schema.factors))})["factors"]
-        followers = self.followers or self._build(schema, self._factors)
+        factors, followers = checked(arrays, {"factors": (count, len(schema.factors))})["factors"], self.followers
+        if followers is None or not factors.equal(self._factors):
+            followers, self._factors = self._build(schema, factors, followers.state() if followers else None), factors
         followers.receive(Parcel(schema.digest, torch.arange(count), torch.full((count,), version), segments))
         self.publish(followers)
 
@@ -87,9 +95,7 @@ class DeviceModel:
         tensors, details = self._policies.load(version)
         schema = Schema.model_validate(details["schema"])
         self._require_fit(schema)
-        followers = self._build(schema, tensors["factors"])
-        for name, live in followers.state().items():
-            live.copy_(tensors[name])
+        followers = self._build(schema, tensors["factors"], tensors)
         self.schema, self._factors = schema, tensors["factors"]
         self.publish(followers)
         self._saved_at, self._saved_version = time.monotonic(), version
@@ -98,9 +104,9 @@ class DeviceModel:
         settings = self._bundle.settings
         schema.require_fit(self._bundle.scenario.layout, settings.model, settings.federation.segments)
 
-    def _build(self, schema: Schema, factors: Tensor) -> Followers:
+    def _build(self, schema: Schema, factors: Tensor, state: dict[str, Tensor] | None) -> Followers:
         bundle = self._bundle
-        return Followers(
+        followers = Followers(
             schema,
             bundle.scenario.layout,
             roles=torch.tensor(bundle.agents),
@@ -111,3 +117,7 @@ class DeviceModel:
             train=bundle.settings.train,
             privacy=bundle.settings.privacy.model_copy(update={"engine": "opacus"}),
         )
+        if state is not None:
+            for name, live in followers.state().items():
+                live.copy_(state[name])
+        return followers

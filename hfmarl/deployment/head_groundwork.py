@@ -6,6 +6,7 @@ import time
 import torch
 from torch import Tensor
 
+from hfmarl.causal.drift import Pools
 from hfmarl.causal.factors import Estimate
 from hfmarl.causal.readings import Readings
 from hfmarl.causal.statistics import Moments
@@ -14,7 +15,8 @@ from hfmarl.deployment.protocol import Survey, survey_slots
 from hfmarl.federation.agreement import Agreement
 
 log = logging.getLogger("hfmarl")
-MIN_COVERAGE = 0.7
+# Clipping alone leaves about 0.7 where variables move slowly. Moments are divided by what is left.
+MIN_COVERAGE = 0.4
 MAX_LEAD_BATCHES = 16
 # An order can arrive two held polls after the reply that it builds on.
 MIN_LEAD_SECONDS = 6.0
@@ -68,6 +70,7 @@ def estimate_factors(state: HeadState) -> None:
         head.factors = dict(newest.factors)
         head.adopt(newest.segments)
         prior = Estimate.prior([head.factors[site] for site in sorted(head.factors)])
+    state.watch.keep(Pools(readings))
     head.factors[bundle.site] = Estimate.of_site(readings, prior)
     state.progressed()
 
@@ -77,7 +80,7 @@ def _survey(state: HeadState, kind: Survey) -> dict[str, Tensor]:
     attempt = 0
     while True:
         attempt += 1
-        found = _attempt(state, kind, attempt)
+        found = attempt_survey(state, kind, attempt)
         # Episodes lost to a fault count as zeros, and too many would pass for variables without effect.
         if found and (kind != "moments" or (found["coverage"] + 4 * found["noise"][:, 1]).min() >= MIN_COVERAGE):
             return found
@@ -85,7 +88,7 @@ def _survey(state: HeadState, kind: Survey) -> dict[str, Tensor]:
         state.wait_until(time.monotonic() + LOOK_SECONDS, lambda: False)
 
 
-def _attempt(state: HeadState, kind: Survey, attempt: int) -> dict[str, Tensor] | None:
+def attempt_survey(state: HeadState, kind: Survey, attempt: int = 1) -> dict[str, Tensor] | None:
     members, settings = state.cluster.members.values(), state.settings
 
     def slots_reached() -> list[int]:

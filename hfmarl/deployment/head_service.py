@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from hfmarl.deployment import head_groundwork, head_rounds
+from hfmarl.deployment import head_drift, head_groundwork, head_rounds
 from hfmarl.deployment.bundle import HeadBundle, load_bundle
 from hfmarl.deployment.calls import serving
 from hfmarl.deployment.endpoint import Address
@@ -42,6 +42,7 @@ class HeadService:
             state.wait(state.cluster.is_up_to_date, state.cluster.explain_silence)
             self.finished.set()
             log.info("finished")
+            head_drift.watch(state)
 
 
 @contextmanager

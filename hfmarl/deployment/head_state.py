@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
+from hfmarl.causal.factors import Estimate
 from hfmarl.deployment.bundle import HeadBundle
 from hfmarl.deployment.cluster import Cluster, Notice
 from hfmarl.deployment.head_store import HeadStore, new_head
+from hfmarl.deployment.head_watch import Watch
 from hfmarl.deployment.peers import Peers
 from hfmarl.deployment.protocol import Order, Task
 from hfmarl.federation.head import Head
@@ -33,6 +35,7 @@ class HeadState:
         self.bundle, self.settings, self._stop = bundle, bundle.settings, stop
         self.changed, self._store = threading.Condition(), HeadStore(bundle)
         self.record, head, evidence = self._store.load()
+        self.watch = Watch(bundle)
         self.cluster, self.peers = Cluster(bundle, self.changed), Peers(bundle, self.changed, evidence)
         self.cluster.head, self.peers.schema = head, head.schema if head else None
         self.cluster.counts |= {name: self.record.counts.get(name, 0) for name in self.cluster.counts}
@@ -50,6 +53,13 @@ class HeadState:
     def head(self) -> Head:
         assert self.cluster.head is not None
         return self.cluster.head
+
+    @property
+    def given_factors(self) -> Estimate | None:
+        """What this site's devices act on."""
+        if self.record.given_factors:
+            return Estimate.from_lists(self.record.given_factors)
+        return self.cluster.head.factors.get(self.bundle.site) if self.cluster.head else None
 
     def adopt_schema(self, schema: Schema) -> None:
         self.cluster.head, self.peers.schema = new_head(self.bundle, schema), schema
@@ -71,9 +81,9 @@ class HeadState:
         digest = head.schema.digest if head else None
         order = Order(serial=record.serial, task=task, first_slot=first_slot, progress=progress, digest=digest)
         cluster.notice = Notice(order)
-        if head and task in ("train", "act"):
+        if head and (factors := self.given_factors):
             weights = head.download(torch.arange(len(head.schema.roles)), newcomers=True)
-            cluster.notice = Notice(order, weights, head.factors[self.bundle.site].by_agent(len(head.schema.roles)))
+            cluster.notice = Notice(order, weights, factors.by_agent(len(head.schema.roles)))
         self.changed.notify_all()
 
     def progressed(self) -> None:
@@ -99,6 +109,7 @@ class HeadState:
             neighbours = self.peers.neighbours.items()
             problems = [f"{name}: {peer.problem}" for name, peer in neighbours if peer.problem]
             problems += [f"{name}: {member.problem}" for name, member in self.cluster.members.items() if member.problem]
+            problems += filter(None, [self.watch.problem])
             return {
                 "task": self.cluster.notice.order.task,
                 "finished": finished,
@@ -110,6 +121,7 @@ class HeadState:
                 "stalled": stalled,
                 "problems": [f"No progress: waiting for {self._waiting_for()}."] * stalled + problems,
                 **self.cluster.status(),
+                **self.watch.status(head, self.given_factors),
             }
 
     def _counts(self) -> dict[str, int]:

@@ -24,6 +24,8 @@ class HeadRecord(BaseModel):
     confirmed: dict[str, int] = {}
     """For each device, the end of the last upload that these weights hold."""
     counts: dict[str, int] = {}
+    given_factors: list[list[float]] | None = None
+    """The estimate that the devices act on, once checks have replaced the first."""
 
 
 def new_head(bundle: HeadBundle, schema: Schema) -> Head:

@@ -1,6 +1,6 @@
 """What a head and its devices say to each other. The head sends an order, and the device a reply."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeGuard, get_args
 
 from pydantic import Field
 
@@ -11,8 +11,11 @@ from hfmarl.federation.schema import Schema
 from hfmarl.runs.settings import Settings
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]
-Survey = Literal["moments", "factors"]
-"""The two tasks that all devices of a site must do over the same slots."""
+Survey = Literal["moments", "factors", "check", "refit"]
+"""The tasks that all devices of a site must do over the same slots.
+
+A check reads the factors from the policy's own episodes, and a refit, after drift, from random ones again.
+"""
 Task = Literal["wait", "train", "act"] | Survey
 
 
@@ -57,18 +60,24 @@ class Reply(Header):
     upload: Upload | None = None
 
 
+def is_survey(task: str) -> TypeGuard[Survey]:
+    return task in get_args(Survey)
+
+
 def upload_shapes(kind: str, followers: int, columns: Columns, schema: Schema | None) -> dict[str, tuple[int, ...]]:
     """The arrays of each kind of upload. Each is noised, or computed from noised and public values."""
     if kind == "moments" or schema is None:
         return Moments.shapes(followers, columns)
-    if kind == "factors":
+    if is_survey(kind):
         return Readings.shapes(followers, len(schema.factors))
     return {segment.name: (followers, segment.size) for segment in schema.segments}
 
 
 def survey_slots(kind: Survey, first_slot: int, settings: Settings, *, joins_late: bool) -> range:
-    if kind == "moments":
-        return range(first_slot, first_slot + settings.discovery.episodes)
-    return range(
-        first_slot, first_slot + (settings.adapt.episodes if joins_late else settings.discovery.factor_episodes)
-    )
+    episodes = {
+        "moments": settings.discovery.episodes,
+        "factors": settings.adapt.episodes if joins_late else settings.discovery.factor_episodes,
+        "check": settings.train.episodes,
+        "refit": settings.adapt.episodes,
+    }
+    return range(first_slot, first_slot + episodes[kind])

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfmarl.causal.factors import Estimate
 from hfmarl.errors import UserError, suggest
 from hfmarl.federation.acting import Actors, full_context
 from hfmarl.federation.schema import Schema
@@ -31,22 +32,50 @@ def save_policy(
     factors: Mapping[str, Tensor],
     target: str,
     agent_factors: Mapping[str, Tensor] | None = None,
+    estimates: Mapping[str, Estimate] | None = None,
 ) -> None:
     """A head's `segments` let training go on elsewhere.
 
     `factors` holds each site's estimate in scaled units, and `agent_factors` [agent, factor] those of the sites
-    whose agents differ.
+    whose agents differ. The sites' whole `estimates` are the prior for adapting at one more.
     """
     size = schema.actor.size
     details = {
         "schema": schema.model_dump(mode="json"),
         "factors": {site: estimate.tolist() for site, estimate in factors.items()},
         "agent_factors": {site: rows.tolist() for site, rows in (agent_factors or {}).items()},
+        "estimates": {site: estimate.shared().to_lists() for site, estimate in (estimates or {}).items()},
         "target": target,
     }
     storage.write_tensors(
         run.path / FILE, {"by_role": by_role[:, :size], "default": default[:size], **segments}, details
     )
+
+
+def save_adapted(trained: Run, out: Run, site: str, estimate: Estimate) -> None:
+    """The same policy, with `site` as its target."""
+    tensors, details = storage.read_tensors(trained.path / FILE)
+    by_agent = {name: rows for name, rows in details.get("agent_factors", {}).items() if name != site}
+    if estimate.offsets.numel():
+        by_agent[site] = estimate.by_agent(len(estimate.offsets)).tolist()
+    factors = {**details["factors"], site: estimate.mean.clamp(-1, 1).tolist()}
+    storage.write_tensors(
+        out.path / FILE, tensors, {**details, "factors": factors, "agent_factors": by_agent, "target": site}
+    )
+
+
+def source_estimates(run: Run, schema: Schema) -> dict[str, Estimate]:
+    """The factors that the policy was trained on. Release 0.1.0 kept their errors only in the summary."""
+    stored, summary = storage.read_tensors(run.path / FILE)[1].get("estimates", {}), run.summary["factors"]
+
+    def from_summary(site: str) -> Estimate:
+        pairs = [(factor, summary[site][factor.name]) for factor in schema.factors]
+        errors = [2 * found["standard_error"] / (factor.high - factor.low) for factor, found in pairs]
+        means = [factor.to_scaled(found["estimate"]) for factor, found in pairs]
+        return Estimate(torch.tensor(means), torch.tensor(errors).square())
+
+    sites = sorted(site.name for site in run.settings.sources if site.name in summary)
+    return {site: Estimate.from_lists(stored[site]) if site in stored else from_summary(site) for site in sites}
 
 
 def load_model(run: Run) -> tuple[Schema, dict[str, Tensor]]:

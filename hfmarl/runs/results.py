@@ -46,6 +46,7 @@ def write_results(run: Run, outcome: Outcome) -> None:
             for site, estimate in outcome.factors.items()
             if estimate.offsets.numel()
         },
+        estimates=outcome.factors,
         target=run.settings.target.name,
     )
     storage.write_atomically(run.path / "metrics.csv", outcome.metrics.to_csv())
@@ -99,8 +100,13 @@ def factor_summary(schema: Schema, estimate: Estimate) -> dict[str, dict[str, An
     """Each factor in its own units. `agents` is there only where a site's agents differ."""
     summary: dict[str, dict[str, Any]] = {}
     for index, (factor, variable) in enumerate(zip(schema.transition_model.factors, schema.factors, strict=True)):
+        value = variable.to_units(float(estimate.mean[index]))
+        if factor.is_level:
+            # Noise can carry an estimate past what its variable can be.
+            effect = next(effect for effect in (*schema.variables, schema.reward) if effect.name == factor.name)
+            value = min(max(value, effect.low), effect.high)
         summary[factor.name] = {
-            "estimate": variable.to_units(float(estimate.mean[index])),
+            "estimate": value,
             "standard_error": float(estimate.variance[index].sqrt()) * (factor.high - factor.low) / 2,
             "kind": "level" if factor.is_level else "slope",
         }

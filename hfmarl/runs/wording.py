@@ -7,6 +7,8 @@ from rich.filesize import decimal
 
 from hfmarl.privacy.wording import privacy_sentence
 
+NO_FACTORS = "Discovery found no factor that differs between the source sites, so the policy takes none."
+
 
 def scores(summary: Mapping[str, Any]) -> list[tuple[str, float]]:
     """Each policy with its reward at the target site, the learned one first."""
@@ -15,12 +17,16 @@ def scores(summary: Mapping[str, Any]) -> list[tuple[str, float]]:
     return [("gsac (learned)", target["reward"]), *baselines, ("random", target["random_reward"])]
 
 
+def factor_list(factors: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{found.get('kind', 'level')} of {name} {found['estimate']:.3f} ± {found['standard_error']:.3f}"
+        for name, found in factors.items()
+    )
+
+
 def facts(summary: Mapping[str, Any]) -> dict[str, str]:
     target, acr, sent = summary["target"], summary["acr"], summary["bytes"]
-    factors = ", ".join(
-        f"{found.get('kind', 'level')} of {name} {found['estimate']:.3f} ± {found['standard_error']:.3f}"
-        for name, found in summary["factors"][target["name"]].items()
-    )
+    factors = factor_list(summary["factors"][target["name"]])
     kept, dropped = (", ".join(acr[f"{fate}_variables"]) or "none" for fate in ("kept", "dropped"))
     up, down, peer = (decimal(sent[link]) for link in ("uplink", "downlink", "peer"))
     lines = {
@@ -28,7 +34,7 @@ def facts(summary: Mapping[str, Any]) -> dict[str, str]:
         "ACR": f"An actor reads {acr['kept']} of {acr['raw']} state inputs. Kept: {kept}. Dropped: {dropped}.",
         "Adaptation": f"No training; factors from {target['adaptation_episodes']:,} episodes: {factors}."
         if factors
-        else "Discovery found no factor that differs between the source sites, so the policy takes none.",
+        else NO_FACTORS,
         "Sent": f"{up} up, {down} down, {peer} between heads.",
         "Training": f"{summary['rounds']:,} rounds, {summary['episodes_per_site']:,} episodes per site, "
         f"{summary['agent_steps']:,} agent-steps in {summary['train_seconds']:.1f} s.",

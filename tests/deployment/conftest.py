@@ -1,6 +1,6 @@
 import pytest
 
-from hfmarl.deployment import cluster, device, driver, head_groundwork, peers
+from hfmarl.deployment import cluster, device, device_outbox, driver, head_groundwork, peers
 
 
 @pytest.fixture
@@ -8,7 +8,7 @@ def brisk(monkeypatch):
     """Shorten the pauses of members that run in this process."""
     monkeypatch.setattr(device, "POLL_SECONDS", 0.02)
     monkeypatch.setattr(device, "TRIAL_PAUSE_SECONDS", 0.05)
-    monkeypatch.setattr(device, "TICK_SHARE_OF_DEADLINE", 1e-4)
+    monkeypatch.setattr(device_outbox, "TICK_SHARE_OF_DEADLINE", 1e-4)
     monkeypatch.setattr(driver, "RECONNECT_SECONDS", 0.02)
     monkeypatch.setattr(cluster, "REFUSAL_PAUSE_SECONDS", 0.02)
     monkeypatch.setattr(head_groundwork, "LOOK_SECONDS", 0.02)

@@ -34,6 +34,7 @@ SMALL = {
     "discovery.episodes": 16,
     "discovery.factor_episodes": 4,
     "adapt.episodes": 4,
+    "adapt.check_every": 0,
     "deploy.step_deadline": 30.0,
     "deploy.episode_gap": 0.001,
 }

@@ -9,7 +9,7 @@ from helpers import make_schema
 from rig import ALONE, PATIENCE, Rig, bundle_of, deploy, until
 
 from hfmarl.causal.factors import Estimate
-from hfmarl.deployment import device, head_rounds, plant
+from hfmarl.deployment import device_outbox, head_rounds, plant
 from hfmarl.deployment.codec import encode
 from hfmarl.deployment.head_state import HeadState
 from hfmarl.deployment.protocol import Reply, Upload
@@ -52,9 +52,9 @@ def test_an_upload_leaves_on_a_tick_whatever_its_computing_took(tmp_path, monkey
     followers, acting = rig.device.model.followers, rig.device.model.acting
     actor = types.MethodType(acting.actors.act, rig.device.plant.link)
     pieces = list(rig.device.plant.play(range(4), actor, lambda record: followers.experience(acting, record, 0.0)[0]))
-    monkeypatch.setattr(device, "TICK_SHARE_OF_DEADLINE", 0.25)
-    monkeypatch.setattr(device, "time", clock)
-    monkeypatch.setattr(rig.device, "_stop", clock)
+    monkeypatch.setattr(device_outbox, "TICK_SHARE_OF_DEADLINE", 0.25)
+    monkeypatch.setattr(device_outbox, "time", clock)
+    monkeypatch.setattr(rig.device._outbox, "_stop", clock)
     clock.now = computing
     rig.device._learn(acting, pieces, range(4), 0.0, 0.0)
     assert (clock.now, rig.device.status()["updates"]) == (pytest.approx(leaves_at), 1)

@@ -1,0 +1,183 @@
+"""Running sites whose arrival rate changes, with privacy on."""
+
+from contextlib import ExitStack
+
+import pytest
+import torch
+from helpers import WIRELESS_MASKS, command, make_schema
+from rig import Bench, Federation, Rig, bundle_of, deploy, until
+
+from hfmarl.cli.status_output import print_statuses
+from hfmarl.deployment.codec import decode
+from hfmarl.deployment.head_store import HeadRecord, HeadStore, new_head
+from hfmarl.deployment.protocol import Reply
+from hfmarl.runs import storage
+
+pytestmark = pytest.mark.usefixtures("brisk")
+SETTINGS = {
+    "deploy.plant": f"{__name__}:Arrivals",
+    "deploy.devices_per_site": 1,
+    "sites.sources": [0.5],
+    "scenario.episode_length": 2,
+    "train.rounds": 1,
+    "train.episodes": 32,
+    "discovery.factor_episodes": 32,
+    "adapt.episodes": 32,
+    "adapt.check_every": 1,
+}
+STEERED = WIRELESS_MASKS | {"queue_2": ("site", "action")}
+# Over four standard errors of an estimate from 32 private episodes.
+NEAR = 0.25
+
+
+class Arrivals(Bench):
+    rate = 0.1
+
+    def sense(self):
+        states = super().sense()
+        states[:, :, 1] = self.rate
+        return states
+
+
+def deployed(folder, changes=(), masks=WIRELESS_MASKS):
+    """With a known schema in place of discovery."""
+    deploy(folder, SETTINGS | dict(changes))
+    for name in ("head-0", "head-1"):
+        bundle = bundle_of(folder, name)
+        schema = make_schema(bundle.scenario.layout)
+        schema = schema.model_validate({**schema.model_dump(), "masks": masks})
+        HeadStore(bundle).save(HeadRecord(), new_head(bundle, schema), {})
+    return folder
+
+
+def drift_of(head):
+    return head.status().get("drift") or {"checks": 0}
+
+
+def given(rig):
+    return rig.device.status()["factors"]["queue_2"]
+
+
+def uploads(federation):
+    federation_name = bundle_of(federation.folder).federation
+    replies = [decode(federation_name, reply, Reply)[0] for reply in federation.replies]
+    return sorted({(r.upload.first_slot, r.upload.end_slot, r.upload.kind) for r in replies if r.upload})
+
+
+def test_a_joined_site_follows_its_factor_on_its_own_episodes_and_says_when_it_is_outside(tmp_path, capsys):
+    with Federation(deployed(tmp_path / "sites")) as federation:
+        with ExitStack() as source:
+            federation.start_head(0)
+            federation.run_devices(0, federation.make_devices(0), source)
+            until(federation.heads[0].finished.is_set)
+        federation.replies.clear()
+        federation.start(1)
+        head, rig = federation.heads[1], federation.rigs["device-1-0"]
+        first = until(lambda: head.status().get("factors"))["queue_2"]
+        until(lambda: drift_of(head)["checks"] >= 3)
+        calm, weights = head.status(), rig.device.model.acting.weights
+        rig.driver.rate = 0.9
+        until(lambda: given(rig) > 0.9 - NEAR)
+        print_statuses([{"name": "head-1", "site": "target", "running": True, **head.status()}])
+
+    assert (calm["drift"]["drifts"], calm["outside"]) == (0, [])
+    assert calm["factors"]["queue_2"]["standard_error"] < 0.7 * first["standard_error"]
+    assert rig.device.model.acting.weights.equal(weights)
+    printed = capsys.readouterr().out
+    assert "level of queue_2" in printed
+    assert "last at slot" in printed
+    assert "target lies outside what training covered" in printed
+    starts, ends, kinds = zip(*uploads(federation), strict=True)
+    assert set(kinds[1:]) == {"check"}
+    assert all(end <= start for end, start in zip(ends, starts[1:], strict=False))
+
+
+def test_a_source_surveys_once_after_drift_and_restarts_keep_the_new_factor(tmp_path):
+    folder = deployed(tmp_path / "sites", masks=STEERED)
+    with Federation(folder) as federation:
+        federation.start(0)
+        head, rig = federation.heads[0], federation.rigs["device-0-0"]
+        until(lambda: drift_of(head)["checks"] >= 2 and head.state.watch.pools.reference)
+        before, old_policy = rig.device.model.followers.state(), rig.device.model.version
+        rig.device.model.save(now=True)
+        rig.driver.rate = 0.9
+        until(lambda: given(rig) > 0.9 - NEAR)
+        checks = drift_of(head)["checks"]
+        until(lambda: drift_of(head)["checks"] >= checks + 2)
+        after, drift, factor = rig.device.model.followers.state(), drift_of(head), given(rig)
+    assert [kind for *_, kind in uploads(federation)].count("refit") == drift["drifts"] == 1
+    assert before["steps"].any()
+    assert all(after[name].equal(before[name]) for name in ("momentum", "power", "steps"))
+    assert given(Rig(folder)) == factor
+
+    # A power cut can take the device's last policy with it.
+    for path in (folder / "device-0-0/state/policies").iterdir():
+        if int(path.stem) > old_policy:
+            path.unlink()
+    with Federation(folder) as federation:
+        federation.start_head(0)
+        (rig,) = federation.make_devices(0)
+        assert given(rig) < 0.1 + NEAR
+        federation.carry(0, rig)
+        assert (given(rig), drift_of(federation.heads[0])["drifts"]) == (factor, 1)
+
+
+def test_drift_is_only_reported_where_exploring_is_ruled_out(tmp_path):
+    with Federation(deployed(tmp_path / "sites", {"adapt.explore_on_drift": False}, STEERED)) as federation:
+        federation.start(0)
+        head, rig = federation.heads[0], federation.rigs["device-0-0"]
+        until(lambda: drift_of(head)["checks"] >= 2 and head.state.watch.pools.reference)
+        rig.driver.rate = 0.9
+        checks = until(lambda: (drift := drift_of(head))["moved"] and drift)["checks"]
+        until(lambda: drift_of(head)["checks"] > checks)
+        assert (drift_of(head)["moved"], drift_of(head)["drifts"]) == (["queue_2"], 1)
+        assert given(rig) < 0.1 + NEAR
+    assert "refit" not in {kind for *_, kind in uploads(federation)}
+
+
+def test_devices_that_share_a_trial_site_check_it_together_until_one_is_frozen(tmp_path):
+    changes = {"deploy.plant": "trial", "deploy.devices_per_site": 2, "privacy.epsilon": "off", "train.episodes": 128}
+    with Federation(deployed(tmp_path / "sites", changes | {"sites.sources": [0.3]})) as federation:
+        federation.start(0)
+        head = federation.heads[0]
+        until(lambda: drift_of(head)["checks"] >= 3)
+        found = head.status()["factors"]["queue_2"]
+        assert abs(found["estimate"] - 0.3) < 5 * found["standard_error"] < 0.1
+        assert command("policy", "freeze", federation.folder / "device-0-1").exit_code == 0
+        until(lambda: "device-0-1" in str(drift_of(head)))
+        assert federation.rigs["device-0-0"].device.status()["fallback_steps"] == 0
+
+
+def test_a_frozen_device_takes_no_factors_and_releases_no_check(tmp_path):
+    rig = Rig(deploy(tmp_path / "site", SETTINGS))
+    with rig.running():
+        rig.give_policy()
+        assert command("policy", "freeze", rig.bundle.folder).exit_code == 0
+        until(lambda: rig.device.status()["task"] == "frozen")
+        moved, first = rig.weights() | {"factors": torch.full((4, 1), 0.8)}, rig.device.plant.next_slot + 10_000
+        reply = until(lambda: (r := rig.order("check", moved, version=1, first_slot=first)[0]).closed_task and r)
+        assert (reply.upload, reply.version, given(rig), rig.device.status()["spent_slots"]) == (None, 0, 0.5, 0)
+        assert command("policy", "unfreeze", rig.bundle.folder).exit_code == 0
+        until(lambda: rig.order("act", moved, version=1)[0].version == 1)
+        assert given(rig) == pytest.approx(0.9)
+
+
+def test_checks_stop_when_a_devices_budget_is_spent(tmp_path):
+    """The budget is for two uploads and three surveys. One survey and one upload leave room for three checks."""
+    changes = {"privacy.unit": "device", "privacy.uploads": 2, "train.episodes": 8, "discovery.factor_episodes": 8}
+    with Federation(deployed(tmp_path / "sites", changes)) as federation:
+        federation.start(0)
+        head, rig = federation.heads[0], federation.rigs["device-0-0"]
+        until(lambda: "budget" in (drift_of(head).get("paused") or ""))
+        rig.play(40)
+        kinds = [kind for *_, kind in uploads(federation)]
+        assert (len(kinds), kinds[-1], rig.problems()) == (5, "check", "")
+
+
+def test_a_bundle_from_before_there_were_checks_asks_for_none(tmp_path):
+    folder = deploy(tmp_path / "sites", {"adapt.check_every": 512})
+    assert bundle_of(folder, "head-0").settings.adapt.check_every == 512
+    stored = storage.read_json(folder / "head-0/bundle.json")
+    stored["settings"]["adapt"] = {"episodes": 20}
+    storage.write_json(folder / "head-0/bundle.json", stored)
+    assert bundle_of(folder, "head-0").settings.adapt.check_every == 0
