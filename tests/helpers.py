@@ -184,7 +184,7 @@ def make_followers(layout, record, *, schema=None, engine="batched", private=Tru
         roles=torch.arange(count),
         weights=weights + 0.3 * torch.randn(count, len(weights), generator=seeded(1)),
         factors=torch.full((count, 1), FACTOR),
-        plant=RecordedPlant(layout, record, schema.kappa),
+        plant=RecordedPlant(layout, record, max(schema.kappa, 1)),
         ledger=ledger,
         train=TrainSettings(**train),
         privacy=PrivacySettings(epsilon=4.0 if private else "off", clip=clip, engine=engine),

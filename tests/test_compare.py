@@ -54,7 +54,7 @@ def known_rewards(monkeypatch, in_threads):
         return {"learning": curve, "bytes": {"uplink": 3}, "kept": 2}
 
     def learning(settings, stored, *, batch=30, step=0.0):
-        peak = (batch, step) == ((5, 0.04) if settings.seed > 1000 else (1, 1.0))
+        peak = (batch, step) == ((3, 0.04) if settings.seed > 1000 else (1, 1.0))
         return [settings.seed % 2**32 + settings.target.factors["arrival"] + 100 * peak] * 30
 
     def discovered(settings):
@@ -99,7 +99,7 @@ def test_every_method_is_scored_and_a_stopped_study_goes_on(in_threads, tmp_path
 def test_the_choice_is_made_on_seeds_that_are_not_reported(known_rewards, tmp_path):
     printed = command("compare", "wireless", "--methods=ft", "--seeds=3", "--tune", "--out", tmp_path).stdout
     found = json.loads((tmp_path / "summary.json").read_text())["methods"]["ft"]
-    assert found["choice"] == {"source_step": 0.4, "batch": 5, "step": 0.04}
+    assert found["choice"] == {"source_step": 0.4, "batch": 3, "step": 0.04}
     assert found["rewards"] == pytest.approx([0.65, 1.65, 2.65])
     assert "0.6500 to 2.6500" in printed
     assert [run for run in known_rewards if run[1] < 3] == [("ft", seed, 0.4) for seed in range(3)]

@@ -1,5 +1,7 @@
 """Both engines against autograd on a loss written out for one follower and one episode at a time."""
 
+import json
+
 import pytest
 import torch
 from helpers import (
@@ -153,3 +155,28 @@ def test_only_learning_followers_step_and_upload_their_change():
     assert upload.followers.tolist() == [1, 3, 5, 7]
     for segment in followers.schema.segments:
         assert torch.equal(upload.segments[segment.name], change[learning, segment.place])
+
+
+def test_with_kappa_zero_a_follower_values_and_is_judged_by_its_own_record_alone():
+    scenario = wireless(grid=2)
+    schema, record = make_schema(scenario.layout, kappa=0), random_record(scenario, 3)
+    followers, _ = make_followers(scenario.layout, record, schema=schema)
+    experience = followers.experience(followers.models(), record, 0.0)[0]
+    record.states[1:], record.rewards[1:] = 1 - record.states[1:], 5.0
+    altered = followers.experience(followers.models(), record, 0.0)[0]
+    assert torch.equal(experience.objective.advantages[0], altered.objective.advantages[0])
+    assert not torch.equal(experience.actor_inputs[0], altered.actor_inputs[0])
+
+
+@pytest.mark.parametrize(
+    ("kappa", "kept"), [(0, ["queue_1"]), (1, ["queue_1", "queue_2"]), (2, ["queue_1", "queue_2", "channel"])]
+)
+def test_a_policy_can_keep_only_what_reaches_a_reward_within_kappa_steps(tmp_path, kappa, kept):
+    chain = {"reward": ["queue_1"], "queue_1": ["queue_2"], "queue_2": ["channel"], "channel": [], "position": []}
+    (tmp_path / "masks.json").write_text(json.dumps({"parents": chain}))
+    changes = {
+        "model.kappa": kappa,
+        "model.policy_acr": "kappa",
+        "discovery.public_masks": str(tmp_path / "masks.json"),
+    }
+    assert hfmarl.simulate("wireless", quick(changes), out=tmp_path / "run").summary["acr"]["kept_variables"] == kept

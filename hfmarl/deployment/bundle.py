@@ -58,7 +58,7 @@ class Bundle(BaseModel):
         """Bytes in the largest honest message that carries weights or moments for `rows` followers or sites."""
         layout, model = self.scenario.layout, self.settings.model
         columns = Columns.of(layout)
-        inputs = self.settings.scenario.slots_within(model.kappa) * columns.variables
+        inputs = self.settings.scenario.slots_within(model.hops) * columns.variables
         constants = layout.context.shape[1] + columns.variables + 2
         gates = constants if model.gain_scheduling else 1
         network = Architecture(inputs, constants, model.hidden, layout.actions.size, gates)

@@ -19,7 +19,7 @@ class DeviceLink:
         self._driver, self._own = driver, torch.tensor(bundle.agents)
         layout = bundle.scenario.layout
         self._agents = len(layout.agents)
-        self._tables = [table[self._own] for table in hop_tables(layout.neighbours, bundle.settings.model.kappa)]
+        self._tables = [table[self._own] for table in hop_tables(layout.neighbours, bundle.settings.model.hops)]
         self._needs_others = [not torch.isin(table[table >= 0], self._own).all() for table in self._tables]
         self.at(0, "")
 

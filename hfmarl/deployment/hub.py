@@ -78,7 +78,7 @@ class Hub:
 
     def __init__(self, bundle: SiteBundle) -> None:
         self._bundle, self._layout = bundle, bundle.scenario.layout
-        self._tables = [table.numpy() for table in hop_tables(self._layout.neighbours, bundle.settings.model.kappa)]
+        self._tables = [table.numpy() for table in hop_tables(self._layout.neighbours, bundle.settings.model.hops)]
         self._world = bundle.scenario.world([bundle.trial]) if bundle.trial else None
         self._generator = torch.Generator()
         self._generator.seed()

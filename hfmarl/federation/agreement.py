@@ -35,5 +35,7 @@ class Agreement:
         # One fixed order of sites gives every head the same sums, and so the same digest.
         sites = [self.known[site] for site in self._all_sites]
         discovery = discover([Evidence.of_site(site) for site in sites], layout, public_masks)
-        factor_model = fit_factors(sites, discovery, shifting_effects(discovery.masks, acr=model.acr), layout)
+        factor_model = fit_factors(
+            sites, discovery, shifting_effects(discovery.masks, acr=model.acr, steps=model.policy_steps), layout
+        )
         return Schema.build(layout, discovery.masks, factor_model, model, scopes)

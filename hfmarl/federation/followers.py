@@ -148,9 +148,13 @@ class Followers:
     def experience(self, acting: Models, record: Record, progress: float) -> tuple[Experience, list[Tensor]]:
         """Exchange states and values within κ hops. Also returns the critic's forward pass, for reuse."""
         schema, train = self.schema, self._train
-        gather = partial(self._plant.link.gather, hops=schema.kappa)
+        link = self._plant.link
+
+        def gather(values: Tensor) -> Tensor:
+            return link.gather(values, schema.kappa) if schema.kappa else values[:, None]
+
         steps, episodes = record.rewards.shape[1:]
-        view = gather(acting.actors.compact(record.states)).flatten(1, 2).flatten(2)
+        view = link.gather(acting.actors.compact(record.states), len(schema.slots) - 1).flatten(1, 2).flatten(2)
         critic_view = view if len(schema.critic_inputs) == view.shape[1] else view[:, schema.critic_inputs]
         critic_pass = acting.critic.forward(critic_view)
         values = critic_pass[-1].view(-1, steps + 1, episodes)

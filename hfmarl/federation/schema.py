@@ -43,7 +43,7 @@ class Schema(BaseModel):
     actions: int
     context: int
     slots: tuple[int, ...]
-    """How many neighbour slots lie within 0, 1, … κ hops."""
+    """How many neighbour slots lie within 0, 1, … κ hops, and at least within one."""
     masks: Masks
     factor_model: FactorModel | LevelModel
     """As it is stored. Use `transition_model`."""
@@ -53,6 +53,10 @@ class Schema(BaseModel):
     """Of continuous actions. Left out when empty, so that stored schemas keep their digests."""
     acr: bool = Field(True, exclude_if=lambda acr: acr)
     """False keeps every variable, for actors and critics alike."""
+    policy_steps: int | None = Field(None, exclude_if=lambda steps: steps is None)
+    """How soon a kept variable must reach a reward. None: at any time."""
+    local_critic: bool = Field(False, exclude_if=lambda local: not local)
+    """κ = 0: a critic sees its own follower alone."""
     gain_scheduling: bool = Field(False, exclude_if=lambda scheduled: not scheduled)
     given_inputs: int | None = Field(None, exclude_if=lambda count: count is None)
     """In a study, how many inputs of its own choosing stand in the factors' place."""
@@ -82,7 +86,10 @@ class Schema(BaseModel):
             factors = self.transition_model.factors
         except ValueError:
             return False
-        names, shifting = [factor.name for factor in factors], shifting_effects(self.masks, acr=self.acr)
+        names, shifting = (
+            [factor.name for factor in factors],
+            shifting_effects(self.masks, acr=self.acr, steps=self.policy_steps),
+        )
         return len(names) == len(set(names) & set(shifting)) and all(
             factor.fits(causes=columns.causes, columns=columns.total, roles=len(self.roles)) for factor in factors
         )
@@ -93,7 +100,7 @@ class Schema(BaseModel):
 
     @property
     def kappa(self) -> int:
-        return len(self.slots) - 1
+        return 0 if self.local_critic else len(self.slots) - 1
 
     @property
     def action_kind(self) -> ActionKind:
@@ -102,7 +109,7 @@ class Schema(BaseModel):
     @cached_property
     def kept(self) -> tuple[Variable, ...]:
         """The policy ACR: the only variables that a follower sends its neighbours once training starts."""
-        names = _kept(self.masks, acr=self.acr)
+        names = _kept(self.masks, acr=self.acr, steps=self.policy_steps)
         return tuple(variable for variable in self.variables if variable.name in names)
 
     @cached_property
@@ -123,7 +130,7 @@ class Schema(BaseModel):
     def critic_inputs(self) -> list[int]:
         """The value ACR, as positions in a κ-hop view of the kept variables."""
         if not self.acr:
-            return list(range(self.slots[-1] * len(self.kept)))
+            return list(range(self.slots[self.kappa] * len(self.kept)))
         return [
             slot * len(self.kept) + index
             for hops, names in enumerate(value_acr(self.masks, self.kappa))
@@ -159,13 +166,13 @@ class Schema(BaseModel):
         return torch.cat([self.actor.initial_weights(generator), self.critic.initial_weights(generator)])
 
 
-def shifting_effects(masks: Masks, *, acr: bool) -> tuple[str, ...]:
+def shifting_effects(masks: Masks, *, acr: bool, steps: int | None) -> tuple[str, ...]:
     """The factor ACR: no other mechanism is estimated or shared."""
-    return factor_acr(masks, _kept(masks, acr=acr))
+    return factor_acr(masks, _kept(masks, acr=acr, steps=steps))
 
 
-def _kept(masks: Masks, *, acr: bool) -> tuple[str, ...]:
-    return policy_acr(masks) if acr else tuple(name for name in masks if name != REWARD)
+def _kept(masks: Masks, *, acr: bool, steps: int | None) -> tuple[str, ...]:
+    return policy_acr(masks, steps) if acr else tuple(name for name in masks if name != REWARD)
 
 
 def _configured(layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> dict[str, Any]:
@@ -177,9 +184,11 @@ def _configured(layout: Layout, model: ModelSettings, scopes: SegmentScopes) -> 
         "actions": layout.action_mask.shape[1],
         "action_bounds": layout.action_bounds,
         "context": layout.context.shape[1],
-        "slots": (1, *(table.shape[1] for table in hop_tables(layout.neighbours, model.kappa))),
+        "slots": (1, *(table.shape[1] for table in hop_tables(layout.neighbours, model.hops))),
         "hidden": tuple(model.hidden),
         "scopes": scopes,
         "acr": model.acr,
+        "policy_steps": model.policy_steps,
+        "local_critic": model.kappa == 0,
         "gain_scheduling": model.gain_scheduling,
     }

@@ -12,12 +12,23 @@ class ModelSettings(Section):
 
     hidden: list[Annotated[int, Field(ge=1, le=4096)]] = Field([8], min_length=1, max_length=8)
     """Widths of the deep network's hidden layers."""
-    kappa: int = Field(1, ge=1, le=4)
+    kappa: int = Field(1, ge=0, le=32)
     """κ: how many hops a critic sees, and how far values are shared. An actor sees one hop."""
     acr: bool = True
     """Whether networks read only the variables with a path to reward. False is GSAC's ACR-free variant."""
+    policy_acr: Literal["fixed-point", "kappa"] = "fixed-point"
+    """Whether that path may have any length, or must reach a reward within κ steps."""
     gain_scheduling: bool = False
     """Whether the factors also scale the weights of the actor's direct layer, for a plant whose gain they change."""
+
+    @property
+    def hops(self) -> int:
+        """How far states travel: to the critics, and in any case to the actors."""
+        return max(self.kappa, 1)
+
+    @property
+    def policy_steps(self) -> int | None:
+        return self.kappa if self.policy_acr == "kappa" else None
 
 
 class TrainSettings(Section):

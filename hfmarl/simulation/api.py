@@ -84,7 +84,7 @@ def check(
     require_masks_fit(settings.discovery.public_masks, built.layout)
     with workers(1) as pool:
         sites = [*settings.sources, settings.target]
-        plant = SimulatedPlant(built, sites, pool, hops=settings.model.kappa, seed=settings.seed, purpose="check")
+        plant = SimulatedPlant(built, sites, pool, hops=settings.model.hops, seed=settings.seed, purpose="check")
         plant.mean_reward(range(1), random_actor(built.layout, plant.roles))
     return {
         "scenario": settings.scenario.name,

@@ -23,7 +23,7 @@ def needed_bytes(settings: Settings) -> float:
     scenario, train, hidden = settings.scenario, settings.train, settings.model.hidden
     followers, steps = scenario.agent_count * len(settings.sources), scenario.episode_length + 1
     variables, actions, context = scenario.sizes
-    one_hop, in_view = scenario.slots_within(1), scenario.slots_within(settings.model.kappa) * variables
+    one_hop, in_view = scenario.slots_within(1), scenario.slots_within(settings.model.hops) * variables
     gates = variables + 2 if settings.model.gain_scheduling else 1
     weights = Architecture(one_hop * variables, context, hidden, actions, gates).size
     weights += Architecture(in_view, context, hidden, 1).size

@@ -13,7 +13,7 @@ from hfmarl.worlds.registry import build_scenario
 
 
 def source_plant(settings: Settings, scenario: Scenario, pool: Workers) -> SimulatedPlant:
-    hops = settings.model.kappa
+    hops = settings.model.hops
     return SimulatedPlant(scenario, settings.sources, pool, hops=hops, seed=settings.seed, purpose="sources")
 
 
@@ -23,7 +23,7 @@ def training_at_target(
     """The target site as a federation of its own, on episodes that no score uses."""
     site = {"name": settings.target.name, **settings.target.factors}
     alone = changed(settings, {"sites.sources": [site], "sites.target": {**site, "name": f"{site['name']}_unused"}})
-    hops = settings.model.kappa
+    hops = settings.model.hops
     plant = SimulatedPlant(scenario, alone.sources, pool, hops=hops, seed=settings.seed, purpose="target training")
     return Training(alone, scenario.layout, plant, Groundwork(schema, {settings.target.name: factors}, {}))
 

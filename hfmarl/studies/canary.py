@@ -83,7 +83,7 @@ class Game:
             (played,) = plant.play(range(1), random_actor(self._layout, plant.roles), lambda seen: seen)
         self._copies = 2 * max(1, FOLLOWERS_AT_ONCE // (2 * agents))
         self.coins = torch.arange(self._copies) % 2 == 0
-        self._link = LocalLink(self._layout.neighbours, settings.model.kappa, self._copies)
+        self._link = LocalLink(self._layout.neighbours, settings.model.hops, self._copies)
         self._engine, self._batches = _Remembering(load_engine(engine)), 0
         self._weights = self._schema.initial_weights(stream(settings.seed, "weights"))
 

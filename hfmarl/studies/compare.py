@@ -33,7 +33,7 @@ from hfmarl.studies.compare_methods import (
     WINDOW,
     method_names,
 )
-from hfmarl.studies.compare_search import Found, Search, run_searches
+from hfmarl.studies.compare_search import Found, Search, best_choices, run_searches
 from hfmarl.studies.compare_statistics import (
     Curve,
     Outcome,
@@ -168,9 +168,18 @@ class Comparison:
             variants = [{"variant": variant} for variant in range(len(self._controllers[method]))]
             return at_target(target_trials.controlled, choices=variants, fixed={"name": method})
         start = training.trials.__getitem__ if training else self._discovered
-        if method in (GSAC, NO_ACR):
-            return at_target(target_trials.estimating, choices=ESTIMATING_CHOICES, on=start)
-        return at_target(target_trials.learning, choices=LEARNING_CHOICES, on=start)
+        estimates = method in (GSAC, NO_ACR)
+        adapt, choices = (
+            (target_trials.estimating, ESTIMATING_CHOICES) if estimates else (target_trials.learning, LEARNING_CHOICES)
+        )
+        if estimates or method == MTL:
+            # A policy that is told its site first picks whose inputs to start from, without adapting.
+            guesses = [{}, *({"like": source} for source in range(len(here.sources)))]
+            guess = best_choices(self._trials, {method: at_target(adapt, choices=guesses, on=start)}, self._seeds)[
+                method
+            ]
+            choices = [guess | choice for choice in choices]
+        return at_target(adapt, choices=choices, on=start)
 
     def _chase(self, here: Settings, level: float) -> Search:
         def merit(curve: Curve) -> float:

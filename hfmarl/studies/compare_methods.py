@@ -16,11 +16,11 @@ LEARNERS = (GSAC, NO_ACR, MTL, FT, LFS, ORACLE)
 CLASSICAL, RANDOM = "classical", "random"
 
 Choice = dict[str, Any]
-BATCHES, CHASE_BATCHES = (1, 5, 15), (2, 8, 30)
+BATCHES, CHASE_BATCHES = (1, 3, 10), (2, 8, 30)
 STEP_SHARES = (1.0, 0.2, 0.04, 0.008)
 """Of the step sizes with which training starts."""
-ESTIMATING = (("policy", True), ("exploring", True), ("random", True), ("random", False))
-"""How to act in the first batch, and whether to go on estimating after it."""
+ESTIMATING = (("policy", True), ("exploring", True), ("exploring", False), ("random", False))
+"""How to act while estimating, and whether to go on with that after the first batch."""
 
 TRAINING_CHOICES: list[Choice] = [{"step": step} for step in (1.0, 0.4, 0.15)]
 # Each of these two ends with the choice to leave the policy as it is, which costs no exploration.

@@ -12,7 +12,7 @@ from hfmarl.studies.trials import Measure, Trial, Trials
 
 # Far from any seed that is reported, however many of those are asked for later.
 SEED_OFFSET = 2**32
-GLANCE_DIVISOR = 4
+EVALUATION_DIVISOR = 4
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Search:
 
     def tryouts(self, seeds: Sequence[int]) -> list[list[Trial]]:
         """[choice, search seed]. A lone choice needs none."""
-        glance = {"simulation.evaluation_steps": -(-self.settings.simulation.evaluation_steps // GLANCE_DIVISOR)}
+        glance = {"simulation.evaluation_steps": -(-self.settings.simulation.evaluation_steps // EVALUATION_DIVISOR)}
         starts = [
             (changed(self.settings, {**glance, "seed": (seed + SEED_OFFSET) % 2**63}), self.on(seed))
             for seed in seeds[: self.seeds if self.choices[1:] else 0]
@@ -51,7 +51,7 @@ class Found:
     """For each reported seed."""
 
 
-def run_searches(trials: Trials, searches: Mapping[str, Search], seeds: Sequence[int]) -> dict[str, Found]:
+def best_choices(trials: Trials, searches: Mapping[str, Search], seeds: Sequence[int]) -> dict[str, Choice]:
     """The trials of all searches are asked for together, to keep every core busy."""
     tryouts = {name: search.tryouts(seeds) for name, search in searches.items()}
     trials.complete([trial for rows in tryouts.values() for row in rows for trial in row])
@@ -60,6 +60,11 @@ def run_searches(trials: Trials, searches: Mapping[str, Search], seeds: Sequence
         results = map(trials.results, tryouts[name])
         merits = [-math.inf if None in row else sum(map(search.merit, row)) for row in results]
         choices[name] = search.choices[merits.index(max(merits))]
+    return choices
+
+
+def run_searches(trials: Trials, searches: Mapping[str, Search], seeds: Sequence[int]) -> dict[str, Found]:
+    choices = best_choices(trials, searches, seeds)
     reported = {
         name: {seed: searches[name].reported(choice, seed) for seed in seeds} for name, choice in choices.items()
     }

@@ -47,7 +47,9 @@ class Target:
         own = stream(self.settings.seed, "compare actions")
         return self._scoring.mean_reward(self._slots, lambda states, _: actor(states, own))
 
-    def training(self, groundwork: Groundwork, *, rounds: int, batch: int, step: float, **train: float) -> Training:
+    def training(
+        self, groundwork: Groundwork, like: int | None = None, *, rounds: int, batch: int, step: float, **train: float
+    ) -> Training:
         site = self.settings.target.name
         rules = [rule for rule in self.settings.privacy.schedule if not rule.sites or site in rule.sites]
         changes = {
@@ -56,7 +58,7 @@ class Target:
             "privacy.schedule": [rule.model_dump() | {"sites": []} for rule in rules],
         }
         settings = changed(with_step(self.settings, step), changes)
-        return training_at_target(settings, self.scenario, self._pool, groundwork.schema, prior(groundwork))
+        return training_at_target(settings, self.scenario, self._pool, groundwork.schema, first_guess(groundwork, like))
 
 
 def at_target(measure: Callable[Concatenate[Target, ...], Any]) -> Measure:
@@ -68,9 +70,10 @@ def at_target(measure: Callable[Concatenate[Target, ...], Any]) -> Measure:
     return trial
 
 
-def prior(groundwork: Groundwork) -> Estimate:
-    """What a policy is told at a site that it knows nothing of: the mean of the sources' inputs."""
-    return Estimate.prior(list(groundwork.factors.values()))
+def first_guess(groundwork: Groundwork, like: int | None = None) -> Estimate:
+    """What a policy is told before any episode: the inputs of the source numbered `like`, or the mean of all."""
+    sources = list(groundwork.factors.values())
+    return Estimate.prior(sources) if like is None else sources[like].shared()
 
 
 def controllers(scenario: Scenario) -> dict[str, list[Actor]]:
@@ -85,42 +88,56 @@ def controlled(target: Target, *, name: str, variant: int) -> list[float]:
 
 @at_target
 def estimating(
-    target: Target, stored: Stored, *, batch: int = WINDOW, opening: str = "policy", again: bool = False
+    target: Target,
+    stored: Stored,
+    *,
+    like: int | None = None,
+    batch: int = WINDOW,
+    opening: str = "policy",
+    again: bool = False,
 ) -> list[float] | None:
     """GSAC's phase 4. None if the privacy budget has no room for so many estimates."""
     head = head_in(stored, target.settings)
     try:
-        return _estimating(target, groundwork_in(stored), partial(target.site.actor, head), batch, opening, again)
+        return _estimating(target, groundwork_in(stored), partial(target.site.actor, head), like, batch, opening, again)
     except PrivacyError:
         return None
 
 
 def _estimating(
-    target: Target, groundwork: Groundwork, policy: Callable[..., Actor], batch: int, opening: str, again: bool
+    target: Target,
+    groundwork: Groundwork,
+    policy: Callable[..., Actor],
+    like: int | None,
+    batch: int,
+    opening: str,
+    again: bool,
 ) -> list[float]:
     exploration = target.settings.train.exploration if opening == "exploring" else 0.0
     adaptation = target.site.adaptation(groundwork.schema, groundwork.factors)
-    actor = random_actor(target.layout) if opening == RANDOM else policy(adaptation.estimate, exploration)
+    actor = random_actor(target.layout) if opening == RANDOM else policy(first_guess(groundwork, like), exploration)
     rewards = [target.score(actor)] * batch
     while len(rewards) < WINDOW:
-        actor = policy(adaptation.play(batch, actor), 0.0)
+        actor = policy(adaptation.play(batch, actor), exploration if again else 0.0)
         rewards += [target.score(actor)] * (batch if again else WINDOW - batch)
     return rewards
 
 
 @at_target
-def learning(target: Target, stored: Stored, *, batch: int = WINDOW, step: float = 0.0) -> list[float]:
+def learning(
+    target: Target, stored: Stored, *, like: int | None = None, batch: int = WINDOW, step: float = 0.0
+) -> list[float]:
     """Fine-tuning if `stored` holds a trained policy, and else learning from scratch."""
     settings, groundwork = target.settings, groundwork_in(stored)
     start = partial(target.training, rounds=WINDOW // batch, batch=batch, step=step or 1.0)
     if "segments" in stored:
         # Training at the sources ended without an entropy bonus. A new one would undo that policy.
-        training = start(groundwork, entropy=0.0)
+        training = start(groundwork, like, entropy=0.0)
         training.start_from(head_in(stored, settings))
     else:
         training = start(groundwork := unconditioned(groundwork))
     actor = partial(
-        target.site.actor, training.heads[0], prior(groundwork), settings.train.exploration if step else 0.0
+        target.site.actor, training.heads[0], first_guess(groundwork, like), settings.train.exploration if step else 0.0
     )
     rewards = [target.score(actor())] * batch
     while len(rewards) < WINDOW:
@@ -150,7 +167,7 @@ def _from_scratch(target: Target, stored: Stored, *, rounds: int, batch: int, st
     for stretch in stretches(rounds):
         for _ in range(stretch):
             training.play_round()
-        reward = target.score(target.site.actor(training.heads[0], prior(groundwork)))
+        reward = target.score(target.site.actor(training.heads[0], first_guess(groundwork)))
         curve.append({"episodes": training.rounds_done * batch, "reward": reward})
     return curve
 
@@ -170,4 +187,4 @@ def tabular(target: Target, stored: Stored) -> list[float]:
         distances = [float(torch.dist(source.mean, estimate.mean)) for source in groundwork.factors.values()]
         return tables.actor(distances.index(min(distances)))
 
-    return _estimating(target, groundwork, nearest, TABULAR_BATCH, "policy", again=True)
+    return _estimating(target, groundwork, nearest, None, TABULAR_BATCH, "policy", again=True)

@@ -30,7 +30,7 @@ class TrafficSettings(BaseScenarioSettings):
         "privacy": {"clip": 0.5},
         # Intersections are alike, and a layer that all of them average takes less noise.
         "federation": {"segments": {"actor_direct": "shared", "critic_direct": "shared"}},
-        "discovery": {"episodes": 4096},
+        "discovery": {"episodes": 16_384},
     }
 
     name: Annotated[Literal["traffic"], Name] = "traffic"

@@ -9,7 +9,7 @@ from torch import Tensor
 from hfmarl.worlds.contract import Controller
 
 # Mvar that one step adds for each p.u. of deviation. Stability depends on this, whatever the rating and the filter.
-STEP_GAINS = (3, 4, 5.5, 7, 9, 12, 16, 22, 32)
+STEP_GAINS = (0.5, 0.8, 1.3, 2, 3, 4, 5.5, 7, 9, 12, 16, 22, 32, 48, 72)
 DEADBANDS = (0.0, 0.002)
 SMOOTHINGS = {False: (0.0, 0.55, 0.75, 0.85), True: (0.7, 0.9, 0.96, 1.0)}
 

@@ -25,6 +25,8 @@ class VoltageSettings(BaseScenarioSettings):
         "privacy": {"clip": 0.005},
         # A setpoint shows in the very next reward and binds no later one, so training looks one step ahead.
         "train": {"rounds": 450, "actor_step": 0.05, "critic_step": 5e-5, "discount": 0.0, "exploration": 0.1},
+        # With fewer, noise can put the estimate low enough for the policy to oscillate.
+        "adapt": {"episodes": 200},
         "model": {"gain_scheduling": True},
         "simulation": {"evaluation_steps": 432_000},
     }
