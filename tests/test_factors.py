@@ -23,6 +23,10 @@ from hfmarl.privacy.guarantee import Guarantee
 from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.mechanism import seeded_noise
 from hfmarl.privacy.settings import PrivacySettings
+from hfmarl.runs.settings_file import load_settings
+from hfmarl.simulation.groundwork import lay_groundwork
+from hfmarl.simulation.plant import workers
+from hfmarl.simulation.trial import source_plant
 from hfmarl.worlds.contract import Layout, Variable
 from hfmarl.worlds.link import LocalLink
 from hfmarl.worlds.registry import build_scenario
@@ -200,3 +204,23 @@ def test_a_policy_and_its_export_act_on_each_agents_own_factors(tmp_path):
     assert policy.act(agent, seen) != policy.act(agent, seen, factors=policy.factors["target"])
     about = {entry.key: entry.value for entry in onnx.load(hfmarl.export_policy(run.path)).metadata_props}
     assert json.loads(about["agent_factors"])["target"] == own
+
+
+def voltage_factors(changes):
+    settings = load_settings("voltage", changes)
+    scenario = build_scenario(settings.scenario)
+    with workers(1) as pool:
+        schema = lay_groundwork(settings, scenario.layout, source_plant(settings, scenario, pool)).schema
+    return {factor.name: factor.is_level for factor in schema.transition_model.factors}
+
+
+@pytest.mark.parametrize("sources", [[(0.5, 1.0), (2.0, 0.5)], [(0.5, 0.4), (1.0, 0.7), (2.0, 1.2)]])
+def test_two_factors_stay_apart_although_they_move_together_over_the_sources(sources):
+    sites = [{"impedance": impedance, "solar": solar} for impedance, solar in sources]
+    changes = {"privacy.epsilon": "off", "discovery.episodes": 512, "sites.sources": sites}
+    assert voltage_factors(changes) == {"voltage": False, "solar": True}
+
+
+def test_distractors_that_noise_leaves_in_become_no_factors():
+    found = voltage_factors({"scenario.distractors": 4, "discovery.episodes": 4096})
+    assert found.keys() - {"reactive"} == {"voltage", "solar"}

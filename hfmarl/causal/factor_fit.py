@@ -148,15 +148,23 @@ def fit_factors(sites: Sequence[Moments], discovery: Discovery, names: Sequence[
     wanted.sort(key=lambda index: (index == len(effects) - 1, -float(discovery.shifts[index])))
     groups: dict[int, list[_Fit]] = {}
     for index in wanted:
-        products = _Products.of(sites, discovery.causes[:, index].nonzero()[:, 0], first + index)
+        causes, is_reward = discovery.causes[:, index].nonzero()[:, 0], effects[index] == layout.reward
+        if not (discovery.shifts[index] or len(causes)) and discovery.shifts.any():
+            # Noise alone left this variable in. A factor for it would add noise to those that are established.
+            continue
+        products = _Products.of(sites, causes, first + index)
         is_level, memory = not discovery.slopes_shift[index], float(discovery.memory[index])
         fit = _Fit(products, *(_common_level if is_level else _common_slopes)(products.over_roles()), is_level, memory)
         # A shift that is merely not ruled out has places made of noise, which can neither explain nor be explained.
         leaders = [group[0] for other, group in groups.items() if discovery.shifts[other] and discovery.shifts[index]]
         closest = max(leaders, key=lambda leader: _explained(fit, [leader]), default=None)
-        if closest and not closest.is_level and effects[index] != layout.reward and _explained(fit, [closest]) > JOINS:
+        # Over a few sites, unrelated factors often move together. So a slope joins only another slope,
+        # and only a level with causes, or the reward, can be the mere echo of other factors.
+        may_join = closest and not (closest.is_level or is_level or is_reward)
+        may_echo = leaders and (is_reward or (is_level and len(causes)))
+        if closest and may_join and _explained(fit, [closest]) > JOINS:
             groups[closest.products.effect - first].append(fit)
-        elif not leaders or _explained(fit, leaders) < NEEDLESS:
+        elif not (may_echo and _explained(fit, leaders) >= NEEDLESS):
             groups[index] = [fit]
     factors = (_factor(effects[index], groups[index], layout.episode_length) for index in sorted(groups))
     return FactorModel(factors=tuple(factors))

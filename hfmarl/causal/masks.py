@@ -116,6 +116,10 @@ def require_masks_fit(masks: Mapping[str, Sequence[str]], layout: Layout) -> Non
                 )
     if missing := [effect for effect in effects if masks and effect not in masks]:
         raise UserError(f"discovery.public_masks lacks {', '.join(missing)}. List the causes of every variable.")
+    if masks and not {parent.removeprefix(NEIGHBOUR) for parent in masks[REWARD]} - {ACTION, SITE}:
+        raise UserError(
+            "discovery.public_masks gives the reward no variable as a cause, so a policy would read nothing."
+        )
 
 
 def _possible_causes(layout: Layout) -> Tensor:
