@@ -37,7 +37,7 @@ def main() -> None:
     def readings(target, episodes, estimate=None, count=1):
         played = target.adaptation(schema, sources)
         for _ in range(count):
-            played.play(episodes, estimate and target.actor(head, estimate))
+            played.play(episodes, estimate and target.actor(head, estimate, settings.train.exploration))
         return played.readings
 
     alarms, detections, bias = 0, dict.fromkeys(arguments.moves, 0), 0

@@ -33,9 +33,7 @@ class DiscoverySettings(Section):
                 return json.loads(Path(masks).read_bytes())["parents"]
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             pass
-        raise ValueError(
-            "should be a table, or a file of at most 16 MB with the output of `hfmarl discover --json`"
-        )
+        raise ValueError("should be a table, or a file of at most 16 MB with the output of `hfmarl discover --json`")
 
 
 class AdaptSettings(Section):
@@ -46,6 +44,6 @@ class AdaptSettings(Section):
     check_every: int = Field(512, ge=0, le=10**9)
     """Episodes that a deployed site lets pass after a check for drift, before it orders the next; 0 for no checks.
     A check is one batch of the policy's own episodes, released with noise."""
-    explore_on_drift: bool = True
-    """After drift in a factor that actions affect, play adapt.episodes at random to estimate it again.
-    If false, such drift is only reported."""
+    explore: bool = True
+    """Checks add train.exploration to continuous actions, and drift in a factor that actions affect is followed by
+    adapt.episodes at random. If false, checks see less, and such drift is only reported."""

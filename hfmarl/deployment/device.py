@@ -27,6 +27,7 @@ from hfmarl.federation.gradients import Experience, Models
 from hfmarl.federation.messages import require_schema
 from hfmarl.privacy.guarantee import GROUNDWORK
 from hfmarl.privacy.mechanism import system_noise
+from hfmarl.worlds.rollout import Actor
 
 log = logging.getLogger("hfmarl")
 POLL_SECONDS = 2.0
@@ -208,7 +209,7 @@ class Device:
                 if kind == "moments":
                     tensors = vars(explorers.moments(slots, system_noise))
                 elif schema is not None:
-                    actor = self.plant.resting_actor if kind == "check" else None
+                    actor = self._checking_actor() if kind == "check" else None
                     tensors = vars(explorers.readings(schema.transition_model, slots, system_noise, actor))
         # Noised sums are always finite. A NaN is a neighbour that dropped out before the last exchange.
         if tensors and all(part.isfinite().all() for part in tensors.values()):
@@ -217,6 +218,13 @@ class Device:
             self._outbox.wait(lambda: self._closed_task == first_slot, patience(self._bundle))
         else:
             self._closed_task = first_slot
+
+    def _checking_actor(self) -> Actor | None:
+        """Continuous actions that the state decides in full show little of their own effect."""
+        followers, acting = self.model.followers, self.model.acting
+        if followers and acting and self._settings.adapt.explore:
+            return followers.exploring_actor(acting)
+        return self.plant.resting_actor
 
     def _deliver_survey(self, outgoing: Outgoing, since: float) -> None:
         recorded = self._ledger.record(outgoing.upload.end_slot, outgoing)

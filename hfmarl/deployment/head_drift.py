@@ -36,7 +36,7 @@ def watch(state: HeadState) -> None:
         if check := _readings(state, "check"):
             pools, moved = pools.after_check(check, exogenous)
             _note(state, moved, moved & ~exogenous)
-            if record.moved and state.settings.adapt.explore_on_drift and (survey := _readings(state, "refit")):
+            if record.moved and state.settings.adapt.explore and (survey := _readings(state, "refit")):
                 pools, record.moved, rest = pools.after_survey(survey, moved & ~exogenous), [], 0
             record.estimate = Estimate.of_site(pools.basis, Estimate.prior(state.watch.sources(state.head))).to_lists()
         record.due_slot = rest + max(m.reply.next_slot if m.reply else 0 for m in state.cluster.members.values())

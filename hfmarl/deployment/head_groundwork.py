@@ -13,6 +13,7 @@ from hfmarl.causal.statistics import Moments
 from hfmarl.deployment.head_state import LOOK_SECONDS, HeadState
 from hfmarl.deployment.protocol import Survey, survey_slots
 from hfmarl.federation.agreement import Agreement
+from hfmarl.runs.settings import Settings
 
 log = logging.getLogger("hfmarl")
 # Clipping alone leaves about 0.7 where variables move slowly. Moments are divided by what is left.
@@ -88,6 +89,17 @@ def _survey(state: HeadState, kind: Survey) -> dict[str, Tensor]:
         state.wait_until(time.monotonic() + LOOK_SECONDS, lambda: False)
 
 
+def _lead(settings: Settings, attempt: int, *, acting: bool) -> int:
+    """Slots for an order to reach every device. One that is `acting` on a policy first ends its present batch."""
+    batch = settings.train.episodes
+    lead = min(2 ** (attempt - 1), MAX_LEAD_BATCHES) * batch
+    if settings.deploy.plant == "trial":
+        # An acting trial plays a batch each second, and skips a lead at no cost.
+        return MAX_LEAD_BATCHES * batch if acting else lead
+    on_the_way = int(MIN_LEAD_SECONDS / settings.slot_seconds) + 1
+    return batch + on_the_way if acting else max(lead, on_the_way)
+
+
 def attempt_survey(state: HeadState, kind: Survey, attempt: int = 1) -> dict[str, Tensor] | None:
     members, settings = state.cluster.members.values(), state.settings
 
@@ -95,13 +107,11 @@ def attempt_survey(state: HeadState, kind: Survey, attempt: int = 1) -> dict[str
         return [member.reply.next_slot for member in members if member.reply]
 
     state.wait(lambda: len(slots_reached()) == len(members), state.cluster.explain_silence)
-    # The lead gives the order time to reach every device before the first slot begins.
-    lead = min(2 ** (attempt - 1), MAX_LEAD_BATCHES) * settings.train.episodes
-    if settings.deploy.plant != "trial":
-        lead = max(lead, int(MIN_LEAD_SECONDS / settings.slot_seconds) + 1)
+    lead = _lead(settings, attempt, acting=state.given_factors is not None)
     slots = survey_slots(kind, max(slots_reached()) + lead, settings, joins_late=not state.bundle.trains)
     for member in members:
         member.survey = None
+    state.watch.surveyed.append((slots.start, slots.stop))
     state.announce(kind, slots.start)
     reached = slots.start
 

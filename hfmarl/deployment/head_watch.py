@@ -1,5 +1,6 @@
 """What a head knows of its site's factors since their first estimate. It has a file beside the checkpoint."""
 
+from collections import deque
 from typing import Any
 
 from pydantic import BaseModel
@@ -13,6 +14,8 @@ from hfmarl.errors import UserError
 from hfmarl.federation.head import Head
 from hfmarl.runs import storage
 from hfmarl.runs.results import factor_summary, factors_outside
+
+SURVEYS_LISTED = 16
 
 
 class WatchRecord(BaseModel):
@@ -38,6 +41,8 @@ class Watch:
         self.pools: Pools | None = None
         self.problem: str | None = None
         self.paused: str | None = None
+        self.surveyed: deque[tuple[int, int]] = deque(maxlen=SURVEYS_LISTED)
+        """The first and end slots of the latest surveys, in which the plant may not act as usual."""
         if self._path.exists():
             try:
                 tensors, details = storage.read_tensors(self._path)
@@ -69,5 +74,6 @@ class Watch:
         return {
             "factors": factor_summary(head.schema, estimate),
             "outside": factors_outside(head.schema, estimate, self.sources(head)),
+            "surveyed_slots": list(self.surveyed),
             "drift": drift | {"paused": self.paused} if watched else None,
         }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import networkx as nx
@@ -39,7 +40,8 @@ class LoggedSite:
 
 def read_site(path: Path, site: str | None, schema: Schema, layout: Layout, *, clipped: bool) -> LoggedSite:
     """`clipped` reads it as a private run read its sources, so that its factors mean what the policy learnt."""
-    log = _one_site(_read_kept(path, schema.kept), site)
+    variables = _variables_read(schema, Columns.of(layout))
+    log = _one_site(_read_named(path, variables), site)
     log, roles = _with_agents_of(log, layout)
     _require_sound_values(log, roles, schema, layout)
     graph: nx.Graph[str] = nx.empty_graph(layout.agents)
@@ -72,9 +74,18 @@ def read_site(path: Path, site: str | None, schema: Schema, layout: Layout, *, c
     return LoggedSite(log.sites[0], readings, episodes_used, whole, notes)
 
 
-def _read_kept(path: Path, kept: Sequence[Variable]) -> Log:
-    """Only the ACR's variables, under the run's names. A gap in any other column costs nothing."""
-    wanted = {variable.name.lower(): variable.name for variable in kept}
+def _variables_read(schema: Schema, columns: Columns) -> list[Variable]:
+    """By the policy or by a factor's mechanism."""
+    read = set()
+    for part in (part for factor in schema.transition_model.factors for part in factor.mechanisms):
+        weighted = torch.tensor([*part.base, *part.shift])[:, :-1].any(0)
+        read |= {part.effect - columns.causes, *(cause % columns.per_slot for cause in compress(part.causes, weighted))}
+    return [variable for index, variable in enumerate(schema.variables) if index in read or variable in schema.kept]
+
+
+def _read_named(path: Path, variables: Sequence[Variable]) -> Log:
+    """Only these variables, under the run's names. A gap in any other column costs nothing."""
+    wanted = {variable.name.lower(): variable.name for variable in variables}
     mend = f"A log for this run needs a header with {', '.join([*REQUIRED, *wanted.values()])}."
     header = [name for name in open_table(path, REQUIRED, mend).columns if name and name not in REQUIRED]
     present = [name.lower() for name in header]
@@ -149,7 +160,7 @@ def _require_sound_values(log: Log, roles: Indices, schema: Schema, layout: Layo
         beyond = (column.values < bounds.low - room) | (column.values > bounds.high + room)
         refuse(beyond, name, column, f"a number in the run's units, about {bounds.low:g} to {bounds.high:g}")
 
-    for variable in schema.kept:
+    for variable in _variables_read(schema, Columns.of(layout)):
         require_within(variable.name, log.states[variable.name], variable, STATE_LEEWAY)
     reward = Columns.of(layout).total - 1
     if any(part.effect == reward for factor in schema.transition_model.factors for part in factor.mechanisms):
@@ -173,7 +184,6 @@ def _columns(transitions: Transitions, roles: Indices, layout: Layout) -> Iterat
     episode = np.cumsum((np.diff(log.episode, prepend=0) != 0) | (np.diff(part, prepend=0) != 0))
     rewards = np.full(len(step), np.nan)
     rewards[transitions.rows] = log.reward.values[transitions.rows]
-    # No mechanism reads a variable outside the ACR.
     unread = Column(np.zeros(len(step)))
     states = [log.states.get(variable.name, unread).values for variable in layout.variables]
     size = max(1, AGENT_STEPS_PER_PIECE // (agents * steps))

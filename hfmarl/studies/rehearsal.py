@@ -112,6 +112,7 @@ class _Rehearsal:
         first_slot = max(member["next_slot"] or 0 for member in members) + settings.train.episodes
         wanted = settings.simulation.evaluation_steps / settings.scenario.agent_count / settings.scenario.episode_length
         blocks: dict[int, tuple[int, float]] = {}
+        surveyed: set[range] = set()
         started = time.monotonic()
         while sum(count for count, _ in blocks.values()) < wanted:
             waited = time.monotonic() - started
@@ -121,7 +122,15 @@ class _Rehearsal:
                 raise HfmarlError(f"The target site plays no episodes. See {self._fleet.log_of(self._trials[site])}.")
             self._look()
             played = self._statuses[self._trials[site]].get("rewards", [])
-            blocks |= {slot: (count, reward) for slot, count, reward in played if slot >= first_slot}
+            head = self._statuses[self._heads[site].name]
+            # Checks for drift explore. The head's status lists all of them up to the slot that it has heard of.
+            surveyed |= {range(*slots) for slots in head.get("surveyed_slots", ())}
+            heard = min((member["next_slot"] or 0 for member in head.get("members", {}).values()), default=0)
+            blocks |= {
+                slot: (count, reward)
+                for slot, count, reward in played
+                if first_slot <= slot < heard and not any(slot in slots for slots in surveyed)
+            }
         counts, rewards = zip(*blocks.values(), strict=True)
         return statistics.fmean(rewards, counts)
 

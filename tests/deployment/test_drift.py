@@ -8,6 +8,7 @@ from helpers import WIRELESS_MASKS, command, make_schema
 from rig import Bench, Federation, Rig, bundle_of, deploy, until
 
 from hfmarl.cli.status_output import print_statuses
+from hfmarl.deployment import head_groundwork
 from hfmarl.deployment.codec import decode
 from hfmarl.deployment.head_store import HeadRecord, HeadStore, new_head
 from hfmarl.deployment.protocol import Reply
@@ -123,7 +124,7 @@ def test_a_source_surveys_once_after_drift_and_restarts_keep_the_new_factor(tmp_
 
 
 def test_drift_is_only_reported_where_exploring_is_ruled_out(tmp_path):
-    with Federation(deployed(tmp_path / "sites", {"adapt.explore_on_drift": False}, STEERED)) as federation:
+    with Federation(deployed(tmp_path / "sites", {"adapt.explore": False}, STEERED)) as federation:
         federation.start(0)
         head, rig = federation.heads[0], federation.rigs["device-0-0"]
         until(lambda: drift_of(head)["checks"] >= 2 and head.state.watch.pools.reference)
@@ -146,6 +147,13 @@ def test_devices_that_share_a_trial_site_check_it_together_until_one_is_frozen(t
         assert command("policy", "freeze", federation.folder / "device-0-1").exit_code == 0
         until(lambda: "device-0-1" in str(drift_of(head)))
         assert federation.rigs["device-0-0"].device.status()["fallback_steps"] == 0
+
+
+def test_a_check_leads_a_fast_plant_by_its_present_batch_and_the_orders_way(tmp_path, monkeypatch):
+    """At 3 ms an episode, two held polls of 2 s are 1,333 slots."""
+    monkeypatch.undo()
+    settings = bundle_of(deploy(tmp_path / "site", SETTINGS | {"train.episodes": 2000})).settings
+    assert head_groundwork._lead(settings, 1, acting=True) > 2000 + 1333
 
 
 def test_a_frozen_device_takes_no_factors_and_releases_no_check(tmp_path):
