@@ -13,6 +13,9 @@ import pytest
 from helpers import command
 
 import hfmarl
+from hfmarl.causal.logged.causes import own_cause, standardised
+from hfmarl.causal.logged.regression import Fit, Needs
+from hfmarl.causal.logged.sample import BLOCKS, Sample
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 import worked_systems
@@ -42,7 +45,8 @@ def test_weather_that_many_agents_share_for_few_steps_makes_no_false_edge(tmp_pa
 def test_wireless_keeps_its_queue_and_finds_the_arrivals(tmp_path):
     # With this seed queue_1 seems to shift, through its weak causes among the neighbours' queues.
     result = hfmarl.discover(*hfmarl.write_example_log("wireless", tmp_path, seed=101))
-    assert (result["kept"], result["dropped"]) == (["queue_1", "queue_2"], ["channel", "position"])
+    assert (result["kept"], result["untested"]) == (["queue_1", "queue_2", "position"], ["position"])
+    assert result["dropped"] == ["channel"]
     assert result["factors"] == ["queue_2"]
     assert "neighbour.action" in result["parents"]["reward"]
     assert result["parents"]["channel"] == []
@@ -100,6 +104,46 @@ def test_a_text_state_is_a_cause_and_an_effect(chain):
         return log.assign(far=np.select([log.far < -0.5, log.far > 0.5], ["low", "high"], "mid"), spare="x")
 
     assert hfmarl.discover(*chain(banded))["parents"] == CHAIN
+
+
+def test_a_loggers_code_for_no_reading_is_a_gap(chain):
+    result = hfmarl.discover(*chain(lambda log: log.assign(near=log.near.mask(log.index % 97 == 0, -9999))))
+    assert result["parents"] == CHAIN
+    assert result["notes"][0].startswith("near is -9999 on lines 2, 99")
+
+
+def test_a_real_spike_is_a_cause_and_hides_no_other(chain):
+    def spiked(log):
+        spike = np.random.default_rng(1).random(len(log)) < 0.02
+        return log.assign(spare=log.spare.mask(spike, 5000), reward=log.reward - 20 * spike)
+
+    assert hfmarl.discover(*chain(spiked))["parents"] == CHAIN | {"reward": ["near", "spare", "action"]}
+
+
+def test_what_all_agents_share_is_their_own(chain):
+    def clocked(log):
+        hour = (log.step + 5 * log.episode) % 24
+        return log.assign(hour=hour, near=log.near + 2 * np.sin((hour - 1) * np.pi / 12), step=log.step * 60)
+
+    parents = hfmarl.discover(*chain(clocked))["parents"]
+    assert (parents["near"], parents["hour"]) == (["hour", "neighbour.far"], ["hour"])
+    assert "neighbour.hour" not in parents["reward"]
+
+
+def test_a_fixed_trait_is_kept_unless_all_agents_share_it(chain):
+    result = hfmarl.discover(*chain(lambda log: log.assign(setpoint=log.agent, reward=log.reward + log.agent, cap=3)))
+    assert (result["kept"], result["dropped"]) == (["near", "far", "setpoint"], ["spare", "cap"])
+    assert (result["untested"], result["parents"]["reward"]) == (["setpoint"], CHAIN["reward"])
+    assert "setpoint" in result["value_acr"][0]
+
+
+def test_a_fit_explains_nothing_of_a_coin_that_no_cause_drives():
+    random, count = np.random.default_rng(0), 5000
+    switch = own_cause("switch", random.integers(2, size=count).astype(float), labelled=False)
+    rows, zeros = np.arange(count), np.zeros(count, int)
+    sample = Sample([switch], None, zeros, rows // 500, zeros, rows % BLOCKS, rows)
+    coin = standardised(1.0 * (random.random((1, count)) < 0.1))[0]
+    assert Fit(sample, coin, [switch], Needs()).residual.var() > 0.97
 
 
 def test_a_policy_that_never_explores_is_pointed_out(chain):

@@ -12,6 +12,7 @@ from hfmarl import UserError
 from hfmarl.runs import tables
 from hfmarl.runs.graphs import read_graph
 from hfmarl.runs.logs import read_log
+from hfmarl.runs.sentinels import without_sentinels
 from hfmarl.runs.transitions import find_transitions
 
 HEADER = "site,episode,step,agent,action,reward,level"
@@ -84,10 +85,15 @@ def test_labels_and_lines_hold_across_chunks(saved, monkeypatch):
         ("", "is empty"),
         (b"PK\3\4\x81\0", "not a text file"),
         (CLEAN.replace(",b,", ",c,"), r"missing from the graph: c \(line 3\)"),
-        (CLEAN.replace("1,1,", "1,10,"), "4 rows give 0 transitions.*missing after lines 2, 3"),
+        (CLEAN.replace("1,1,", "1,10,"), "4 rows give 0 transitions.*count up by 10.*missing after lines 2, 3"),
+        (CLEAN.replace("level", "level,comment"), "comment has no value on any row.*--ignore comment"),
+        (CLEAN.replace("level", "level,comment").replace("4.5", "4.5,check"), "0 transitions.*--ignore comment"),
+        (CLEAN + "süd,1", "line 6: agent is empty"),
+        (CLEAN + "Total,,,,,1.125,", "line 6: episode is empty"),
     ],
-    ids=range(18),
+    ids=range(22),
 )
+@pytest.mark.filterwarnings("error")
 def test_a_mistake_is_named(content, message, saved):
     with pytest.raises(UserError, match=message):
         find_transitions(read_log(saved(content)), PAIR)
@@ -97,7 +103,38 @@ def test_an_empty_cell_is_a_gap_but_a_final_state_needs_no_action(saved):
     content = CLEAN + "süd,1,2,a,,,n/a\nsüd,1,2,b,,,7\n"
     found = find_transitions(read_log(saved(content)), PAIR)
     assert found.log.line[found.rows].tolist() == [2, 3, 5]
-    assert found.notes == ("level has no value on line 6. Such rows count as gaps.",)
+    (note,) = found.notes
+    assert note.startswith("level has no value on line 6. Such rows count as gaps.")
+
+
+def test_nan_among_labels_is_a_gap_and_none_is_a_label(saved):
+    log = read_log(saved(CLEAN.replace("a,go", "a,NaN").replace("b,go", "b,none")))
+    assert log.action.labels == ("none", "wait")
+    np.testing.assert_array_equal(log.action.values, [np.nan, 1, 1, 0])
+    assert log.notes == ("action has no value on line 2. Such rows count as gaps.",)
+
+
+def test_a_constant_stride_may_be_the_step_and_its_gaps_stay_gaps(saved):
+    content = HEADER + "".join(f"\ns,1,{step},a,0,0,0" for step in (5, 15, 25, 45))
+    log = read_log(saved(content), any_stride=True)
+    assert log.following.tolist() == [1, 2, -1, -1]
+    assert log.notes[0] == "Steps count up by 10. That was taken as one step."
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "gaps", "notes"),
+    [
+        ([0, 1, 2], [-9999, -999.9, 65535], 9, 3),
+        ([0, 1], [-9999], 3, 1),
+        ([0, 1, 2], [500], 0, 1),
+        ([0], [9999], 0, 0),
+        ([9990, 10020], [9999], 0, 0),
+    ],
+)
+def test_only_a_customary_code_far_from_the_rest_is_a_gap(usual, odd, gaps, notes, saved):
+    content = HEADER + "".join(f"\ns,1,{step},a,0,0,{level}" for step, level in enumerate(usual * 50 + odd * 3))
+    log = without_sentinels(read_log(saved(content)))
+    assert (np.isnan(log.states["level"].values).sum(), len(log.notes)) == (gaps, notes)
 
 
 KEYS = st.tuples(st.integers(0, 1), st.integers(0, 1), st.integers(0, 3), st.integers(0, 2))

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from hfmarl.causal.logged.causes import Indices as Indices
 from hfmarl.errors import UserError, suggest
 from hfmarl.runs.tables import Table, identifier, listing, natural_order, on_lines, open_table, tidy
 
@@ -20,12 +21,13 @@ MAX_VARIABLES = 64
 MAX_CELLS = 100_000_000
 MAX_LABELS = 64
 MAX_WORDS = 10_000
-NO_VALUE = frozenset({"", "-", "na", "n/a", "#n/a", "<na>", "nan", "none", "null"})
+NO_VALUE = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null"})
+# Beside other words, these are labels.
+NO_NUMBER = NO_VALUE | {"-", "none"}
 TRUTHS = {"false": "0", "true": "1"}
 # Words in more of a column's cells than this are labels beside numbered ones, such as idle, 1, 2. Fewer are slips.
 LABEL_SHARE = 0.05
-
-Indices = NDArray[np.int64]
+SPARSE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,11 @@ class Log:
     """What was left out, for the user."""
 
 
-def read_log(path: str | Path, *, ignore: Sequence[str] = ()) -> Log:
-    """Read a CSV log of one or more sites. Every column but the required and the ignored ones is a state variable."""
+def read_log(path: str | Path, *, ignore: Sequence[str] = (), any_stride: bool = False) -> Log:
+    """Read a CSV log of one or more sites. Every column but the required and the ignored ones is a state variable.
+
+    With `any_stride`, steps may all count up by another number than 1, as a clock's do.
+    """
     table = open_table(
         Path(path), REQUIRED, f"A log needs a header with {', '.join(REQUIRED)} and the state variables."
     )
@@ -102,14 +107,19 @@ def read_log(path: str | Path, *, ignore: Sequence[str] = ()) -> Log:
             "Keep one row for each, or give separate runs separate episode ids."
         )
     episode = np.unique(site * len(episodes) + episode, return_inverse=True)[1]
-    following, before_gap = _following(episode, step, agent)
+    following, before_gap, stride = _following(episode, step, agent, any_stride=any_stride)
+    if stride > 1:
+        verdict = "That was taken as one step." if any_stride else "Count them 0, 1, 2 and so on."
+        notes.append(f"Steps count up by {stride:,}. {verdict}")
     if len(before_gap):
         notes.append(f"An agent's next step is missing after {on_lines(line[before_gap])}. Gaps are not bridged.")
     for name, read in columns.items():
         # An episode's last row may hold its final state alone.
         empty = np.isnan(read.values) & ((following >= 0) | (name in variables))
         if empty.any():
-            notes.append(f"{name} has no value on {on_lines(line[empty])}. Such rows count as gaps.")
+            mend = _or_ignore(name) if empty.mean() > SPARSE_SHARE else ""
+            advice = f" Fill them in{mend}." if mend else ""
+            notes.append(f"{name} has no value on {on_lines(line[empty])}. Such rows count as gaps.{advice}")
     for name, labels in {"site": sites, **{name: read.labels for name, read in columns.items()}}.items():
         if alike := _look_alikes(labels):
             notes.append(f"{name} has values that look alike, and they count as different: {listing(alike)}.")
@@ -143,7 +153,7 @@ def _data_rows(table: Table, chunk: pd.DataFrame) -> pd.DataFrame:
     """Without blank rows, comments, and the repeated header of logs that were joined."""
     step = chunk[table.columns.index("step")]
     if not pd.api.types.is_integer_dtype(step):
-        odd = chunk[pd.to_numeric(step, errors="coerce").isna()].astype(object).fillna("").map(str).map(tidy)
+        odd = chunk[pd.to_numeric(step, errors="coerce").isna()].astype("string").fillna("").map(tidy)
         if len(odd):
             header = odd[table.columns.index("step")].str.lower() == "step"
             chunk = chunk.drop(odd.index[header | odd[0].str.startswith("#") | (odd == "").all(axis=1)])
@@ -160,22 +170,28 @@ def _look_alikes(labels: Sequence[str]) -> list[str]:
     return [repr(label) for label, key in zip(labels, plain, strict=True) if counts[key] > 1]
 
 
-def _following(episode: Indices, step: Indices, agent: Indices) -> tuple[Indices, Indices]:
-    """Each row's next row, and the rows after which steps are missing."""
+def _or_ignore(name: str) -> str:
+    return "" if name in REQUIRED else f", or leave the column out with --ignore {shlex.quote(name)}"
+
+
+def _following(episode: Indices, step: Indices, agent: Indices, *, any_stride: bool) -> tuple[Indices, Indices, int]:
+    """Each row's next row, the rows after which steps are missing, and what all steps count up by."""
     order = np.lexsort((step, agent, episode))
     earlier, later = order[:-1], order[1:]
     same = (episode[earlier] == episode[later]) & (agent[earlier] == agent[later])
-    adjacent = same & (step[later] - step[earlier] == 1)
+    apart = step[later] - step[earlier]
+    stride = int(np.gcd.reduce(apart[same]))
+    adjacent = same & (apart == (stride if any_stride else 1))
     following = np.full(len(step), -1)
     following[earlier[adjacent]] = later[adjacent]
-    return following, earlier[same & ~adjacent]
+    return following, earlier[same & ~adjacent], stride
 
 
 class _Cells:
     """One column, gathered chunk by chunk. Whether it holds numbers or labels is known only at its end."""
 
     def __init__(self, table: Table, name: str) -> None:
-        self._table, self._name, self._rows = table, name, 0
+        self._table, self._name, self._mend, self._rows = table, name, _or_ignore(name), 0
         self._numbers: list[NDArray[np.float64]] = []
         self._word_rows: list[Indices] = [np.empty(0, np.int64)]
         self._word_codes: list[Indices] = [np.empty(0, np.int64)]
@@ -217,34 +233,36 @@ class _Cells:
         if (huge := np.abs(values) > 1e100).any():
             raise self._error(line[huge], "is infinite, or beyond 1e100. Correct or empty these cells.")
         # "none" beside numbered actions is an action.
-        no_value = NO_VALUE - {"none"} if self._name == "action" else NO_VALUE
+        no_value = NO_NUMBER - {"none"} if self._name == "action" else NO_NUMBER
         worded = np.array([word.lower() not in no_value for word in words], bool)[codes]
         numbered = ~np.isnan(values)
         if not worded.any():
             if not numbered.any():
-                raise UserError(f"{self._table.path}: {self._name} has no value on any row. Fill it in, or remove it.")
+                raise UserError(f"{self._table.path}: {self._name} has no value on any row. Fill it in{self._mend}.")
             return Column(values)
         numbers = np.unique(values[numbered])
         few = len(numbers) + len(words) <= MAX_LABELS
         mixed_labels = few and worded.mean() * len(rows) > LABEL_SHARE * len(line) and not (numbers % 1).any()
         if self._name == "reward" or (numbered.sum() > worded.sum() and not mixed_labels):
             examples = listing(repr(words[code][:30]) for code in pd.unique(codes[worded]))
-            raise self._error(line[rows[worded]], f"is not a number: {examples}. Correct or empty these cells.")
+            raise self._error(
+                line[rows[worded]], f"is not a number: {examples}. Correct or empty these cells{self._mend}."
+            )
         if not few:
             raise self._too_many_labels(line[rows])
         values[numbered] = len(words) + np.searchsorted(numbers, values[numbered])
-        values[rows] = codes
+        values[rows] = np.where(np.array([word.lower() in NO_VALUE for word in words])[codes], np.nan, codes)
         filled = ~np.isnan(values)
         names = [*words, *(f"{number:.15g}" for number in numbers)]
-        labels, values[filled] = _sorted_labels(names, values[filled].astype(np.int64))
+        used, codes = np.unique(values[filled].astype(np.int64), return_inverse=True)
+        labels, values[filled] = _sorted_labels([names[code] for code in used], codes)
         return Column(values, labels)
 
     def _too_many_labels(self, lines: Indices) -> UserError:
-        mend = "" if self._name in REQUIRED else f", or leave the column out with --ignore {shlex.quote(self._name)}"
         return self._error(
             lines,
             f"is not a number: it holds over {MAX_LABELS} different texts, such as {next(iter(self._words))[:30]!r}. "
-            f"Write plain numbers or fewer labels{mend}.",
+            f"Write plain numbers or fewer labels{self._mend}.",
         )
 
     def _error(self, lines: Indices, complaint: str) -> UserError:

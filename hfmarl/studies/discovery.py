@@ -7,6 +7,7 @@ from typing import Any
 from hfmarl.errors import UserError
 from hfmarl.runs.graphs import read_graph
 from hfmarl.runs.logs import read_log
+from hfmarl.runs.sentinels import without_sentinels
 from hfmarl.runs.transitions import find_transitions
 
 MIN_TRANSITIONS = 500
@@ -33,22 +34,28 @@ def discover(
         raise UserError(f"{out} is a file. Give --out a folder.")
     network = read_graph(graph)
     ignored = [ignore] if isinstance(ignore, str) else ignore
-    transitions = find_transitions(read_log(log, ignore=ignored), network, at_least=MIN_TRANSITIONS)
+    rows = without_sentinels(read_log(log, ignore=ignored, any_stride=True))
+    transitions = find_transitions(rows, network, at_least=MIN_TRANSITIONS)
 
     # Imported only now, so that a mistake in the files is answered before torch and scikit-learn load.
     from hfmarl.causal.acr import factor_acr, policy_acr, value_acr
+    from hfmarl.causal.masks import NEIGHBOUR, REWARD
     from hfmarl.studies.discovery_page import write_result
     from hfmarl.studies.log_masks import find_masks
 
     finding = find_masks(transitions, seed, progress)
-    masks, kept = finding.masks, policy_acr(finding.masks)
+    # Doubt leaves an input in: the ACRs count an untested variable as a cause of the reward.
+    doubted = [prefix + name for name in finding.untested for prefix in ("", NEIGHBOUR)]
+    masks = {**finding.masks, REWARD: (*finding.masks[REWARD], *doubted)}
+    kept = policy_acr(masks)
     notes = [*transitions.notes, *finding.notes]
-    if not kept:
+    if not policy_acr(finding.masks):
         notes.append("No state variable was found to affect the reward. Check the reward column, or log more steps.")
     result = {
-        "parents": {effect: list(parents) for effect, parents in masks.items()},
+        "parents": {effect: list(parents) for effect, parents in finding.masks.items()},
         "kept": list(kept),
         "kept_within_kappa": list(policy_acr(masks, kappa)),
+        "untested": finding.untested,
         "dropped": [name for name in transitions.log.states if name not in kept],
         "factors": list(factor_acr(masks, kept)),
         "value_acr": [list(names) for names in value_acr(masks, kappa)],

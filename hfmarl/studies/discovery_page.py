@@ -19,7 +19,7 @@ def facts(result: Mapping[str, Any]) -> dict[str, str]:
     data = result["data"]
     by_hops = (f"{hops} hop{'s' * (hops != 1)}: {names(kept)}" for hops, kept in enumerate(result["value_acr"]))
     return {
-        "Kept": names(result["kept"]),
+        "Kept": names([name + " (untested)" * (name in result["untested"]) for name in result["kept"]]),
         "Within κ": names(result["kept_within_kappa"]),
         "Dropped": names(result["dropped"]),
         "Factors": names(result["factors"]),

@@ -40,6 +40,8 @@ Progress = Callable[[str, int, int], None]
 @dataclass(frozen=True)
 class Finding:
     masks: Masks
+    untested: list[str]
+    """State variables that vary in the log, though not in a way that could show what they cause."""
     sampled: int
     notes: list[str]
 
@@ -50,8 +52,15 @@ def find_masks(transitions: Transitions, seed: int, progress: Progress) -> Findi
     # What never changes for an agent says who the agent is, and every test is given that already.
     fixed = [name for name, column in columns.items() if _fixed_for_each(log.agent, column)]
     sample, rows = _sample(transitions, {name: columns[name] for name in columns if name not in fixed}, seed)
-    if fixed:
-        notes.append(f"These never change for an agent, so no log can show what they cause: {listing(fixed)}.")
+    names = [cause.name for cause in sample.causes]
+    constant = [name for name in fixed if np.nanmin(columns[name].values) == np.nanmax(columns[name].values)]
+    untested = [name for name in log.states if name not in (*names, *constant)]
+    if idle := [name for name in fixed if name not in untested]:
+        notes.append(f"These never change for an agent, so no log can show what they cause: {listing(idle)}.")
+    if untested:
+        notes.append(
+            f"These are kept untested, since no agent's value changes in the transitions sampled: {listing(untested)}."
+        )
     if len(log.sites) == 1:
         notes.append("The log has one site, so no shift between sites can show.")
     if len(log.sites) > MAX_SITES:
@@ -62,7 +71,6 @@ def find_masks(transitions: Transitions, seed: int, progress: Progress) -> Findi
         notes.append(f"With {steps} steps in all, causes that all agents share are likely to be missed.")
 
     effects = {**log.states, REWARD: log.reward}
-    names = [cause.name for cause in sample.causes]
     level = FALSE_EDGE_CHANCE / (len(effects) * max(len(names), 1) * 2)
     screen = Screen(sample) if sample.causes else None
 
@@ -92,7 +100,7 @@ def find_masks(transitions: Transitions, seed: int, progress: Progress) -> Findi
                 "The logged actions all but follow from the states, so an action's effects cannot be told from "
                 "those of the states behind it. Log some random actions too."
             )
-    return Finding(masks, len(rows), notes)
+    return Finding(masks, untested, len(rows), notes)
 
 
 def _as_numbers(then: np.ndarray, now: np.ndarray, column: Column) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -157,7 +165,8 @@ def _sample(transitions: Transitions, columns: dict[str, Column], seed: int) -> 
         values, labelled = column.values[np.concatenate([rows, neighbours])], bool(column.labels)
         values = values if labelled else tamed(values)
         own.append(own_cause(name, values[: len(rows)], labelled=labelled))
-        if len(neighbours):
+        # What all agents share, such as the hour, is the agent's own.
+        if (values[len(rows) :] != np.repeat(values[: len(rows)], present)).any():
             others.append(neighbour_cause(NEIGHBOUR + name, values[len(rows) :], present, labelled=labelled))
     causes, site_cause = [cause for cause in (*own, *others) if len(cause.simple)], None
     if np.ptp(site):

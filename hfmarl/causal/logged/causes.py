@@ -59,6 +59,10 @@ def mean_square(rows: Rows) -> Rows:
 
 def tamed(values: Values) -> NDArray[np.float64]:
     """Standardised, with wild outliers pulled in: least squares would fit little else."""
+    # A far cluster may be too large to clip, so the empty stretch before it is shortened.
+    levels, bulk = np.unique(values), np.ptp(np.quantile(values, [0.05, 0.95]))
+    if 0 < bulk < np.diff(levels).max(initial=0):
+        values = np.cumsum(np.diff(levels, prepend=levels[0]).clip(max=bulk))[np.searchsorted(levels, values)]
     low, high = np.quantile(values, [0.005, 0.995])
     values = values.clip(2 * low - high, 2 * high - low) if high > low else values
     return (values - values.mean()) / (values.std() or 1.0)

@@ -8,7 +8,7 @@ keeps a mere correlate out, which matters most where the mechanism has no noise 
 import numpy as np
 
 from hfmarl.causal.logged.causes import Cause, Rows, mean_square, waves
-from hfmarl.causal.logged.regression import Fit
+from hfmarl.causal.logged.regression import Fit, fitted_part
 from hfmarl.causal.logged.scores import DETERMINED, covariance_scores, role_scores
 
 
@@ -21,7 +21,8 @@ class Dependence:
         if fit.given:
             # Any function of the cause is predicted well by a curve over the cause's own prediction.
             leads = cause.simple[:3]
-            projection = projection.adding(np.concatenate([waves(row) for row in leads - projection.remove(leads)]))
+            predicted = fitted_part(leads, projection.remove(leads))
+            projection = projection.adding(np.concatenate([waves(row) for row in predicted]))
         self._projection = projection
         self._basis, self._linear = (
             left[mean_square(left) > DETERMINED] for left in map(projection.remove, (cause.basis, cause.linear))

@@ -32,6 +32,11 @@ def inverse_gram(gram: Rows, count: int) -> Rows:
     return (vectors[:, kept] / values[kept] @ vectors[:, kept].T).astype(np.float32)
 
 
+def fitted_part(rows: Rows, left: Rows) -> Rows:
+    """Rounded, for the subtraction's last bits tell the rows' own values, and ranks and trees would read them."""
+    return (rows - left).round(4)
+
+
 def products(rows: Rows, limit: int) -> Rows:
     """The products of all pairs among the first rows."""
     first, second = np.triu_indices(min(len(rows), limit), 1)
@@ -104,7 +109,7 @@ class Fit:
                 self._has_own_slopes = True
                 self.projection = Projection.within(units, np.concatenate([linear, own]))
                 self._add(shared)
-        self._add(waves(effect - self.rough))
+        self._add(waves(self._fitted))
 
     @property
     def helped(self) -> Needs:
@@ -114,7 +119,7 @@ class Fit:
 
     @cached_property
     def residual(self) -> Rows:
-        return self._boosted(self.rough, self._effect - self.rough) if self.needs.trees else self.rough
+        return self._boosted(self.rough, self._fitted) if self.needs.trees else self.rough
 
     @cached_property
     def rough_spread(self) -> Rows:
@@ -123,14 +128,18 @@ class Fit:
 
     @cached_property
     def spread(self) -> Rows:
-        return self._boosted(self.rough_spread, np.abs(self.residual) - self.rough_spread, self._effect - self.rough)
+        return self._boosted(self.rough_spread, fitted_part(np.abs(self.residual), self.rough_spread), self._fitted)
 
     @cached_property
     def modifiers(self) -> Rows:
         """Functions of the given causes on which the effect of another may depend."""
         leads = self._stack([cause.simple[:1] for cause in self.given])
-        shapes = self._stack([self.simple, products(leads, 6), waves(self._effect - self.rough, 3)])
+        shapes = self._stack([self.simple, products(leads, 6), waves(self._fitted, 3)])
         return np.concatenate([np.ones((1, len(self.sample)), np.float32), standardised(shapes)])
+
+    @property
+    def _fitted(self) -> Rows:
+        return fitted_part(self._effect, self.rough)
 
     def _stack(self, parts: Sequence[Rows]) -> Rows:
         return np.concatenate([np.empty((0, len(self.sample)), np.float32), *parts])
