@@ -24,12 +24,17 @@ from simulated import OFF
 
 import hfmarl
 from hfmarl.cli.output import progress_bar
+from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import load_settings
+from hfmarl.section import validate
+from hfmarl.studies.compare import Comparison
 from hfmarl.studies.compare_files import total_bytes
 from hfmarl.studies.compare_statistics import lead
+from hfmarl.studies.trials import open_trials, stored_plan
 from hfmarl.studies.tuning import within_budget
 
 SCENARIOS, LEARNERS = ("wireless", "traffic", "voltage"), ("gsac", *RIVALS)
+OTHER_IMPEDANCES = (1.25, 0.75)
 # Nine users, since the ACR-free variant takes nine times as long to train.
 DISTRACTED = ("scenario.distractors=20", "scenario.grid=2")
 
@@ -46,6 +51,16 @@ def compared(scenario, overrides, methods, folder, arguments):
         return hfmarl.compare(scenario, overrides, tune=OFF in overrides, catch_up="oracle" in methods, **options)
 
 
+def at_other_feeders(folder):
+    """The same source policies, where the feeder is stiffer than the default target."""
+    plan = stored_plan(folder)
+    settings = validate(Settings, plan["settings"])
+    with progress_bar() as progress, open_trials(folder, plan, settings, progress) as trials:
+        comparison = Comparison(trials, settings, plan["seeds"], tune=plan["tune"])
+        targets = ({**settings.target.factors, "impedance": impedance} for impedance in OTHER_IMPEDANCES)
+        return [comparison.summary([*LEARNERS, "oracle"], target) for target in targets]
+
+
 def adaptation_table(summaries):
     print(heading(["Scenario", "ε", *(f"`{name}`" for name in LEARNERS), *LEAD_HEADINGS]))
     for (scenario, epsilon), summary in summaries.items():
@@ -55,14 +70,16 @@ def adaptation_table(summaries):
 
 
 def regret_table(summaries):
-    print(heading(["ε", "`oracle`", "GSAC's regret", "Least other regret", "Ratio", "LFS catches up, by seed"]))
-    for (_, epsilon), summary in summaries.items():
+    regrets = ["GSAC's regret", "Least other regret", "Ratio"]
+    print(heading(["ε", "Impedance", "`oracle`", *regrets, "LFS catches up, by seed"]))
+    for summary in summaries:
+        case = summary["privacy"]["epsilon"] or "off", summary["target"]["factors"]["impedance"]
         found, chase = summary["methods"], summary["catch_up"]
         ours, theirs = found["gsac"]["regret"], found[best_rival(found)]["regret"]
         ratio = f"{ours['mean'] / theirs['mean']:.2f}" if ours["mean"] is not None and theirs["mean"] > 0 else "none"
         episodes = ", ".join(str(count or f">{chase['within']}") for count in chase["by_seed"]) if chase else ""
         regrets = (with_interval(regret, "mean", ".2g") for regret in (ours, theirs))
-        print(row([epsilon, with_interval(found["oracle"]), *regrets, ratio, episodes]))
+        print(row([*case, with_interval(found["oracle"]), *regrets, ratio, episodes]))
     print(flush=True)
 
 
@@ -104,7 +121,8 @@ def main():
     if summaries:
         adaptation_table(summaries)
     if "voltage" in arguments.case:
-        regret_table({case: summary for case, summary in summaries.items() if case[0] == "voltage"})
+        others = at_other_feeders(arguments.out / "voltage-off") if "off" in arguments.epsilon else []
+        regret_table([*(summary for case, summary in summaries.items() if case[0] == "voltage"), *others])
     if "acr" in arguments.case:
         costs = ["Variables kept, by seed", "Episodes per site", "MB sent"]
         rewards = ["`gsac`", "`gsac-no-acr`", "Lead", "With half the episodes, GSAC is"]

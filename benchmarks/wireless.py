@@ -10,7 +10,7 @@ from simulated import OFF, Columns, Measured, print_table, with_range
 
 CASES = {
     "default": [],
-    "epsilon-1": ["privacy.epsilon=1", "train.episodes=2048", "train.rounds=140"],
+    "epsilon-1": ["privacy.epsilon=1", "train.episodes=2048", "train.rounds=50", "train.actor_step=0.8"],
     "off": [OFF],
     "off-grid2": [OFF, "scenario.grid=2", "scenario.success=[0.9,0.5,0.7,0.95]", "sites.target=0.35"],
     "off-grid4": [OFF, "scenario.grid=4", "sites.target=0.2"],

@@ -136,6 +136,16 @@ def test_episodes_spent_on_estimating_or_exploring_count(voltage):
     assert exploring[:15] == at_target.learning(settings, trained, batch=15, step=0.2)[:15] != [as_it_is] * 15
 
 
+def test_mtl_pays_for_trying_its_codes_and_keeps_the_one_that_earned_most(voltage, monkeypatch):
+    settings, _ = voltage
+    trained = sources.trained(settings, sources.discovered(settings), method="mtl", step=1.0)
+    alone = [at_target.learning(settings, trained, like=source)[0] for source in range(4)]
+    monkeypatch.setattr(at_target.Target, "try_out", lambda target, actor, slots: float(slots == range(4, 6)))
+    rewards = at_target.learning(settings, trained, batch=2, trying=True)
+    assert len(set(alone)) == 4
+    assert (rewards[:8:2], rewards[8:]) == (alone, [alone[2]] * 22)
+
+
 def test_no_method_sees_more_than_the_episodes_before_its_last_batch(voltage, monkeypatch):
     def counting(plant, slots, actor, study):
         seen.extend(slots)

@@ -30,7 +30,10 @@ class DiscoverySettings(Section):
             return masks
         try:
             if Path(masks).is_file() and Path(masks).stat().st_size <= MAX_MASK_FILE_BYTES:
-                return json.loads(Path(masks).read_bytes())["parents"]
+                found = json.loads(Path(masks).read_bytes())
+                # What the log could not test may well matter.
+                reward = [*found["parents"]["reward"], *found.get("untested", ())]
+                return {**found["parents"], "reward": list(dict.fromkeys(reward))}
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             pass
         raise ValueError("should be a table, or a file of at most 16 MB with the output of `hfmarl discover --json`")

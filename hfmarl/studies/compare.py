@@ -30,6 +30,7 @@ from hfmarl.studies.compare_methods import (
     ORACLE,
     TABULAR,
     TRAINING_CHOICES,
+    TRYING_CHOICES,
     WINDOW,
     method_names,
 )
@@ -173,12 +174,10 @@ class Comparison:
             (target_trials.estimating, ESTIMATING_CHOICES) if estimates else (target_trials.learning, LEARNING_CHOICES)
         )
         if estimates or method == MTL:
-            # A policy that is told its site first picks whose inputs to start from, without adapting.
             guesses = [{}, *({"like": source} for source in range(len(here.sources)))]
-            guess = best_choices(self._trials, {method: at_target(adapt, choices=guesses, on=start)}, self._seeds)[
-                method
-            ]
-            choices = [guess | choice for choice in choices]
+            search = Search(target_trials.across_sources, self._settings, guesses, on=start, merit=fmean)
+            guess = best_choices(self._trials, {method: search}, self._seeds)[method]
+            choices = [guess | choice for choice in choices] + TRYING_CHOICES * (method == MTL)
         return at_target(adapt, choices=choices, on=start)
 
     def _chase(self, here: Settings, level: float) -> Search:

@@ -32,6 +32,7 @@ LEARNING_CHOICES: list[Choice] = [
     *({"batch": batch, "step": step} for batch, step in product(BATCHES, STEP_SHARES)),
     {},
 ]
+TRYING_CHOICES: list[Choice] = [{"batch": batch, "trying": True} for batch in (1, 2, 3)]
 CHASE_CHOICES: list[Choice] = [
     {"batch": batch, "step": step} for batch, step in product(CHASE_BATCHES, STEP_SHARES[:3])
 ]

@@ -47,6 +47,11 @@ class Target:
         own = stream(self.settings.seed, "compare actions")
         return self._scoring.mean_reward(self._slots, lambda states, _: actor(states, own))
 
+    def try_out(self, actor: Actor, slots: range) -> float:
+        """The reward of some episodes that are really played, which no score meets."""
+        first = self._slots.stop
+        return self._scoring.mean_reward(range(first + slots.start, first + slots.stop), actor)
+
     def training(
         self, groundwork: Groundwork, like: int | None = None, *, rounds: int, batch: int, step: float, **train: float
     ) -> Training:
@@ -125,9 +130,17 @@ def _estimating(
 
 @at_target
 def learning(
-    target: Target, stored: Stored, *, like: int | None = None, batch: int = WINDOW, step: float = 0.0
-) -> list[float]:
-    """Fine-tuning if `stored` holds a trained policy, and else learning from scratch."""
+    target: Target,
+    stored: Stored,
+    *,
+    like: int | None = None,
+    batch: int = WINDOW,
+    step: float = 0.0,
+    trying: bool = False,
+) -> list[float] | None:
+    """Fine-tuning if `stored` holds a trained policy, and else learning from scratch. MTL may be `trying` its codes."""
+    if trying:
+        return _trying_codes(target, stored, batch)
     settings, groundwork = target.settings, groundwork_in(stored)
     start = partial(target.training, rounds=WINDOW // batch, batch=batch, step=step or 1.0)
     if "segments" in stored:
@@ -144,6 +157,28 @@ def learning(
         training.play_round()
         rewards += [target.score(actor())] * batch
     return rewards
+
+
+def across_sources(settings: Settings, stored: Stored, *, like: int | None = None) -> list[float]:
+    """What a first guess earns at each source site. The target has no part in choosing it."""
+    head, guess, rewards = head_in(stored, settings), first_guess(groundwork_in(stored), like), []
+    with workers(1) as pool:
+        for source in settings.sources:
+            there = Target(changed(settings, {"sites.target": {"name": settings.target.name, **source.factors}}), pool)
+            rewards.append(there.score(there.site.actor(head, guess)))
+    return rewards
+
+
+def _trying_codes(target: Target, stored: Stored, batch: int) -> list[float] | None:
+    """Play a batch with each source's inputs, and keep those that earned most. Rewards carry no noise here."""
+    head, sources = head_in(stored, target.settings), groundwork_in(stored).factors.values()
+    if target.settings.guarantee or batch * len(sources) > WINDOW:
+        return None
+    actors = [target.site.actor(head, source) for source in sources]
+    earned = [target.try_out(actor, range(n * batch, (n + 1) * batch)) for n, actor in enumerate(actors)]
+    scores = [target.score(actor) for actor in actors]
+    rewards = [score for score in scores for _ in range(batch)]
+    return rewards + [scores[earned.index(max(earned))]] * (WINDOW - len(rewards))
 
 
 @at_target
