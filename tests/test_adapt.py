@@ -123,6 +123,26 @@ def test_a_logs_estimate_is_its_arrival_rate_and_it_claims_no_privacy(trained_ru
     assert "adds no noise" in adapt(trained_run, "--log", log, "--site", 2).stdout
 
 
+def test_a_copy_says_which_of_its_factors_no_epsilon_covers(trained_run, rows, tmp_path):
+    north, south = tmp_path / "north", tmp_path / "south"
+    log = saved([row | {"site": "north"} for row in rows], tmp_path / "log.csv")
+    printed, again = adapt(trained_run, "--log", log, "--out", north).stdout, command("resume", north).stdout
+    assert again == printed
+    assert "ε = 4" not in again
+    changes = {"privacy.epsilon": "off", "sites.target": {"name": "south", "arrival": 0.3}}
+    hfmarl.adapt(north, QUICKLY | changes, out=south)
+    status = command("privacy", "status", south, "--statement", tmp_path / "statement.txt").stdout
+    for text in (status, command("resume", south).stderr, (tmp_path / "statement.txt").read_text(encoding="utf-8")):
+        assert "'north', from a raw log, which no ε covers" in text
+        assert "'south', from episodes with privacy off, which no ε covers" in text
+        assert "no real data" not in text
+
+
+def test_a_copy_never_replaces_a_source_sites_factors(trained_run, rows, tmp_path):
+    log = saved([row | {"site": "site_0"} for row in rows], tmp_path / "log.csv")
+    assert "source site named 'site_0'" in refusal(trained_run, "--log", log, "--out", tmp_path / "new")
+
+
 def test_a_log_as_people_save_it_gives_the_clean_result(trained_run, log, rows, tmp_path):
     messy = [
         {"Time": f"at {index}", **{name.upper(): cell for name, cell in reversed(row.items()) if name != "channel"}}
@@ -152,6 +172,7 @@ def test_gaps_are_not_bridged(trained_run, rows, tmp_path):
         (lambda row: row | {"action": 1}, "an action that the agent has"),
         (lambda row: row | {"action": "idle"}, "action holds texts"),
         (lambda row: row | {"step": 2 * int(row["step"])}, "too little data"),
+        (lambda row: row["episode"] == "0" and int(row["step"]) < 2 and row, "at least 50 are needed"),
         (lambda row: row["agent"] == "user_0" and row, "Add the rows of user_1"),
     ],
 )

@@ -57,7 +57,7 @@ def test_drift_restarts_the_pool_of_the_factor_that_moved():
     for _ in range(2):
         pools, moved = pools.after_check(readings(generator, 0.7, -0.1), FIRST_IS_EXOGENOUS)
         assert moved.tolist() == [False, True]
-    after = Estimate.of_site(pools.after_survey(readings(generator, 0.7, 0.6), moved).basis)
+    after = Estimate.of_site(pools.after_survey(readings(generator, 0.7, 0.6), moved)[0].basis)
     assert after.mean.tolist() == pytest.approx([0.7, 0.6], abs=3 * ERROR)
     assert after.variance[0] < after.variance[1]
 
@@ -68,6 +68,16 @@ def test_a_check_whose_episodes_were_lost_changes_nothing():
     after, moved = pools.after_check(lost, FIRST_IS_EXOGENOUS)
     assert after is pools
     assert not moved.any()
+
+
+@pytest.mark.parametrize("lost", [[True, True], [False, True]])
+def test_a_refit_leaves_the_factors_whose_episodes_were_lost_as_they_were(lost):
+    pools, fresh = Pools(readings(seeded(), 0.8, 0.8), readings(seeded(1), 0.8, 0.8)), readings(seeded(2), 0.2, 0.2)
+    fresh.scores[:, lost] = fresh.information[:, lost] = 0
+    after, still_open = pools.after_survey(fresh, torch.tensor([True, True]))
+    assert still_open.tolist() == lost
+    assert Estimate.of_site(after.basis).mean.tolist() == pytest.approx([0.8 if lost[0] else 0.2, 0.8], abs=3 * ERROR)
+    assert (after.reference is pools.reference) == all(lost)
 
 
 @pytest.mark.parametrize(

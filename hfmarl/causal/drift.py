@@ -19,7 +19,7 @@ from hfmarl.causal.statistics import Columns
 FALSE_ALARMS = 1e-3
 # In scaled units, of which the source sites span about one. A smaller move is not worth a survey.
 NEGLIGIBLE_MOVE = 0.05
-# A check that leaves a factor anywhere in its range, as when its episodes were lost, would only add noise to a pool.
+# A survey that leaves a factor anywhere in its range, as when its episodes were lost, would only add noise to a pool.
 USELESS_VARIANCE = 1.0
 
 
@@ -58,7 +58,7 @@ class Pools:
     def after_check(self, fresh: Readings, exogenous: Tensor) -> tuple["Pools", Tensor]:
         """Take readings of the policy's episodes, and return which factors moved.
 
-        An exogenous one starts again from them. Any other goes on counting as moved until `after_survey`.
+        An exogenous one starts again from them. Any other needs `after_survey`, even if later checks miss the move.
         """
         found = Estimate.of_site(fresh)
         if not (found.variance < USELESS_VARIANCE).any():
@@ -70,10 +70,16 @@ class Pools:
             reference = _where(moved, self.reference, _pooled(self.reference, fresh))
         return Pools(basis, reference), moved
 
-    def after_survey(self, fresh: Readings, moved: Tensor) -> "Pools":
-        """Take readings of random actions. The factors that `moved` start again from them."""
-        moved = moved | has_moved(Estimate.of_site(self.basis), Estimate.of_site(fresh))
-        return Pools(_where(moved, fresh, _pooled(self.basis, fresh)))
+    def after_survey(self, fresh: Readings, moved: Tensor) -> tuple["Pools", Tensor]:
+        """Take readings of random actions, from which the factors that `moved` start again.
+
+        Returns those of them that the readings say nothing about, which stay as they were.
+        """
+        found = Estimate.of_site(fresh)
+        useful = found.variance < USELESS_VARIANCE
+        restarted = useful & (moved | has_moved(Estimate.of_site(self.basis), found))
+        basis = _where(useful, _where(restarted, fresh, _pooled(self.basis, fresh)), self.basis)
+        return Pools(basis, None if restarted.any() else self.reference), moved & ~useful
 
 
 def _pooled(earlier: Readings, later: Readings) -> Readings:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Annotated
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 from torch import Tensor
 
 from hfmarl.worlds.contract import Variable
@@ -41,7 +41,7 @@ class Mechanism(Frozen):
     def fits(self, *, causes: int, columns: int, roles: int) -> bool:
         return (
             causes <= self.effect < columns
-            and all(0 <= cause < causes for cause in self.causes)
+            and len(self.causes) == len(set(self.causes) & set(range(causes)))
             and all(len(table) in (1, roles) for table in (self.base, self.shift, self.variances))
             and all(len(row) == len(self.causes) + 1 for row in (*self.base, *self.shift))
         )
@@ -85,6 +85,15 @@ class Factor(Frozen):
 
 class FactorModel(Frozen):
     factors: tuple[Factor, ...]
+
+    @field_validator("factors")
+    @classmethod
+    def _one_mechanism_for_each_effect(cls, factors: tuple[Factor, ...]) -> tuple[Factor, ...]:
+        """With `fits`, this bounds the work that a head's schema can put into a device's control loop."""
+        effects = [part.effect for factor in factors for part in factor.mechanisms]
+        if len(set(effects)) < len(effects):
+            raise ValueError("an effect has more than one mechanism")
+        return factors
 
     @cached_property
     def variables(self) -> tuple[Variable, ...]:

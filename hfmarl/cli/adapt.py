@@ -34,6 +34,10 @@ def adapt(
     """Fit a trained policy to a new site, from fresh episodes or a log. It does not train."""
     with output.plain_errors():
         result = hfmarl.adapt(run, overrides or (), seed=seed, log=log, site=site, out=out)
+    print_adaptation(result, as_json=as_json)
+
+
+def print_adaptation(result: Mapping[str, Any], *, as_json: bool) -> None:
     for note in result["notes"]:
         typer.echo(f"Note: {note}", err=True)
     if as_json:

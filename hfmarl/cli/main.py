@@ -7,7 +7,7 @@ import typer
 
 import hfmarl
 from hfmarl.cli import deploy, members, output, privacy
-from hfmarl.cli.adapt import adapt
+from hfmarl.cli.adapt import adapt, print_adaptation
 from hfmarl.cli.compare import compare, print_comparison
 from hfmarl.cli.discover import discover
 from hfmarl.cli.export import export
@@ -63,7 +63,13 @@ def resume(run: Annotated[Path, typer.Argument(help="A run directory.")], as_jso
             return
         with output.progress_bar() as progress:
             finished = hfmarl.resume(run, progress=progress)
-        output.print_result(finished, as_json=as_json)
+        from hfmarl.studies.adapt_record import adapted_sites, caveats, stored_adaptation
+
+        if (adaptation := stored_adaptation(finished)) is None:
+            output.print_result(finished, as_json=as_json)
+            return
+        notes = [f"This is an adapted copy of {adaptation['run']}.", *caveats(adapted_sites(finished))]
+        print_adaptation(adaptation | {"out": str(run), "notes": notes + adaptation["notes"]}, as_json=as_json)
 
 
 def _resume_study(folder: Path, *, as_json: bool) -> None:

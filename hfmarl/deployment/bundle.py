@@ -4,7 +4,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from hfmarl.causal.statistics import Columns
 from hfmarl.deployment.credentials import Credentials, Kind
@@ -22,6 +22,16 @@ MEMBERS = "members.json"
 BundleT = TypeVar("BundleT", bound="Bundle")
 
 
+def _unchecked_unless_asked(stored: Any) -> Any:
+    """An upgrade must not make a deployment release more, or act at random."""
+    if isinstance(stored, dict) and isinstance(stored.get("adapt"), dict):
+        return {**stored, "adapt": {"check_every": 0, **stored["adapt"]}}
+    return stored
+
+
+DeployedSettings = Annotated[Settings, BeforeValidator(_unchecked_unless_asked)]
+
+
 class Bundle(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -31,16 +41,8 @@ class Bundle(BaseModel):
     federation: str
     """A random name for this federation, which every message carries."""
     site: str
-    settings: Settings
+    settings: DeployedSettings
     """Stored without the `sites` section: no member is told a site's true factors."""
-
-    @field_validator("settings", mode="before")
-    @classmethod
-    def _unchecked_unless_asked(cls, stored: Any) -> Any:
-        """An upgrade must not make a running site release more, or act at random."""
-        if isinstance(stored, dict) and isinstance(stored.get("adapt"), dict):
-            return {**stored, "adapt": {"check_every": 0, **stored["adapt"]}}
-        return stored
 
     @property
     def credentials(self) -> Credentials:

@@ -202,9 +202,17 @@ class Device:
         explorers = Explorers(self._bundle.scenario.layout, torch.tensor(self._bundle.agents), self.plant, self._ledger)
         fresh = first_slot >= max(self.plant.next_slot, self._ledger.next_slot)
         tensors: dict[str, Tensor] = {}
-        # Neighbours hear noised results before the upload exists, so the slots are recorded as spent first.
         stages = GROUNDWORK[:-1] if kind == "moments" else GROUNDWORK[-1:]
-        if fresh and self._free() and self._ledger.affords(stages, slots) and self._ledger.record(slots.stop):
+        willing = kind != "refit" or self._settings.adapt.explore
+        self.note("survey", None if willing else "A refit at random was refused: adapt.explore is false here.")
+        # Neighbours hear noised results before the upload exists, so the slots are recorded as spent first.
+        if (
+            willing
+            and fresh
+            and self._free()
+            and self._ledger.affords(stages, slots)
+            and self._ledger.record(slots.stop)
+        ):
             with suppress(CutShortError):
                 if kind == "moments":
                     tensors = vars(explorers.moments(slots, system_noise))

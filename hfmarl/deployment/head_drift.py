@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 from itertools import compress
 
-from torch import Tensor
+import torch
 
 from hfmarl.causal.drift import exogenous_factors
 from hfmarl.causal.factors import Estimate
@@ -25,6 +25,7 @@ def watch(state: HeadState) -> None:
     if not (state.settings.adapt.check_every and schema.factors and pools):
         return
     exogenous = exogenous_factors(schema.transition_model, schema.masks, Columns.of(state.bundle.scenario.layout))
+    names = [factor.name for factor in schema.factors]
     while True:
         _hand_out(state)
         if record.version != int(state.head.version):
@@ -35,22 +36,25 @@ def watch(state: HeadState) -> None:
         rest = state.settings.adapt.check_every
         if check := _readings(state, "check"):
             pools, moved = pools.after_check(check, exogenous)
-            _note(state, moved, moved & ~exogenous)
+            _note(state, list(compress(names, moved)))
+            still_open = moved & ~exogenous | torch.tensor([name in record.moved for name in names])
+            record.moved = list(compress(names, still_open))
             if record.moved and state.settings.adapt.explore and (survey := _readings(state, "refit")):
-                pools, record.moved, rest = pools.after_survey(survey, moved & ~exogenous), [], 0
+                pools, still_open = pools.after_survey(survey, still_open)
+                record.moved = list(compress(names, still_open))
+                rest = rest if record.moved else 0
             record.estimate = Estimate.of_site(pools.basis, Estimate.prior(state.watch.sources(state.head))).to_lists()
         record.due_slot = rest + max(m.reply.next_slot if m.reply else 0 for m in state.cluster.members.values())
         state.watch.keep(pools)
         state.announce("act")
 
 
-def _note(state: HeadState, moved: Tensor, still_open: Tensor) -> None:
-    record, names = state.watch.record, [factor.name for factor in state.head.schema.factors]
+def _note(state: HeadState, moved: list[str]) -> None:
+    record = state.watch.record
     record.checks += 1
-    if news := [name for name in compress(names, moved) if name not in record.moved]:
+    if news := [name for name in moved if name not in record.moved]:
         record.drifts, record.last_drift_slot = record.drifts + 1, state.cluster.notice.order.first_slot
         log.warning("drift", extra={"fields": {"factors": news, "slot": record.last_drift_slot}})
-    record.moved = list(compress(names, still_open))
 
 
 def _is_due(state: HeadState) -> bool:
@@ -58,7 +62,7 @@ def _is_due(state: HeadState) -> bool:
     due, state.watch.paused = True, None
     for name, member in state.cluster.members.items():
         if member.reply is None or member.is_silent():
-            state.watch.paused = f"{name} is out of contact."
+            due = False
         elif member.reply.exhausted:
             state.watch.paused = f"The privacy budget of {name} is spent."
         elif member.reply.version != int(state.head.version):

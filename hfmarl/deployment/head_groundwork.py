@@ -30,7 +30,8 @@ def agree_on_schema(state: HeadState) -> None:
     if peers.schema is not None:
         return
     if bundle.trains and bundle.site not in peers.evidence:
-        peers.evidence[bundle.site] = Moments(**_survey(state, "moments"))
+        if found := _survey(state, "moments"):
+            peers.evidence[bundle.site] = Moments(**found)
         state.announce("wait")
     state.wait(
         lambda: peers.schema is not None or (bundle.trains and peers.evidence.keys() >= set(bundle.sources)),
@@ -76,12 +77,19 @@ def estimate_factors(state: HeadState) -> None:
     state.progressed()
 
 
+def _is_needless(state: HeadState, kind: Survey) -> bool:
+    """A neighbour's schema has come. Devices get it too, and then refuse the order for moments, which names none."""
+    return kind == "moments" and state.peers.schema is not None
+
+
 def _survey(state: HeadState, kind: Survey) -> dict[str, Tensor]:
-    """Have all devices do a task over the same slots, again on fresh ones until every device delivers."""
+    """Have all devices do a task over the same slots, again on fresh ones until all deliver or it is needless."""
     attempt = 0
     while True:
         attempt += 1
         found = attempt_survey(state, kind, attempt)
+        if _is_needless(state, kind):
+            return {}
         # Episodes lost to a fault count as zeros, and too many would pass for variables without effect.
         if found and (kind != "moments" or (found["coverage"] + 4 * found["noise"][:, 1]).min() >= MIN_COVERAGE):
             return found
@@ -122,7 +130,7 @@ def attempt_survey(state: HeadState, kind: Survey, attempt: int = 1) -> dict[str
             state.progressed()
         return all(member.reply and member.reply.closed_task == slots.start for member in members)
 
-    state.wait(all_closed, state.cluster.explain_silence, episodes=lead)
+    state.wait(lambda: _is_needless(state, kind) or all_closed(), state.cluster.explain_silence, episodes=lead)
     parts = [member.survey for member in members if member.survey is not None]
     return (
         {name: torch.cat([part[name] for part in parts]) for name in parts[0]} if len(parts) == len(members) else None

@@ -110,6 +110,7 @@ class HeadState:
             problems = [f"{name}: {peer.problem}" for name, peer in neighbours if peer.problem]
             problems += [f"{name}: {member.problem}" for name, member in self.cluster.members.items() if member.problem]
             problems += filter(None, [self.watch.problem])
+            silent = [name for name, member in self.cluster.members.items() if finished and member.is_silent()]
             return {
                 "task": self.cluster.notice.order.task,
                 "finished": finished,
@@ -121,7 +122,7 @@ class HeadState:
                 "stalled": stalled,
                 "problems": [f"No progress: waiting for {self._waiting_for()}."] * stalled + problems,
                 **self.cluster.status(),
-                **self.watch.status(head, self.given_factors),
+                **self.watch.status(head, self.given_factors, silent),
             }
 
     def _counts(self) -> dict[str, int]:

@@ -65,15 +65,17 @@ class Watch:
     def sources(self, head: Head) -> list[Estimate]:
         return [head.factors[site] for site in sorted(head.factors) if site in self._bundle.sources]
 
-    def status(self, head: Head | None, given: Estimate | None) -> dict[str, Any]:
+    def status(self, head: Head | None, given: Estimate | None, silent: list[str]) -> dict[str, Any]:
         if head is None or given is None:
             return {}
         estimate = Estimate.from_lists(self.record.estimate) if self.record.estimate else given
         drift = self.record.model_dump(include={"checks", "drifts", "last_drift_slot", "moved", "missed_by"})
-        watched = self._bundle.settings.adapt.check_every and self.pools
+        paused = f"{silent[0]} is out of contact." if silent else self.paused
+        if self.pools is None:
+            paused = f"They need the site's first readings in {self._path}. Restore it; release 0.1.0 kept none."
         return {
             "factors": factor_summary(head.schema, estimate),
             "outside": factors_outside(head.schema, estimate, self.sources(head)),
             "surveyed_slots": list(self.surveyed),
-            "drift": drift | {"paused": self.paused} if watched else None,
+            "drift": drift | {"paused": paused} if self._bundle.settings.adapt.check_every else None,
         }

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from hfmarl.causal.masks import require_masks_fit
-from hfmarl.deployment.bundle import Bundle, DeviceBundle, HeadBundle, Members, SiteBundle
+from hfmarl.deployment.bundle import Bundle, DeployedSettings, DeviceBundle, HeadBundle, Members, SiteBundle
 from hfmarl.deployment.credentials import Authority, require_host_name
 from hfmarl.deployment.device_ledger import DeviceLedger
 from hfmarl.deployment.endpoint import Address
@@ -37,7 +37,7 @@ class Plan(BaseModel):
     """The operator's record. With the authority's key beside it, it never goes to a member."""
 
     federation: str
-    settings: Settings
+    settings: DeployedSettings
     port: int
     hosts: dict[str, str]
     sites: list[str]

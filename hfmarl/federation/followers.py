@@ -6,7 +6,7 @@ from functools import partial, reduce
 import torch
 from torch import Tensor
 
-from hfmarl.federation.acting import full_context
+from hfmarl.federation.acting import Acting, full_context
 from hfmarl.federation.explorers import Plant
 from hfmarl.federation.gradients import Engine, Experience, Models, batched_clipped_sum, guarded_clipped_sum
 from hfmarl.federation.messages import Parcel
@@ -18,7 +18,7 @@ from hfmarl.privacy.ledger import Ledger
 from hfmarl.privacy.mechanism import NoiseSource, Release
 from hfmarl.privacy.settings import PrivacySettings
 from hfmarl.worlds.contract import Layout
-from hfmarl.worlds.rollout import Actor, Record
+from hfmarl.worlds.rollout import Record
 
 Studied = tuple[Tensor, Experience | None]
 """A piece's clipped sum, and its experience if later passes need it."""
@@ -78,9 +78,9 @@ class Followers:
         """A snapshot that later steps and downloads leave alone."""
         return Models(self.schema, self.weights.clone(), self._context, self._action_mask, self.versions.clone())
 
-    def exploring_actor(self, acting: Models) -> Actor:
+    def exploring_actor(self, acting: Models) -> Acting:
         """How to act in episodes that will be learnt from."""
-        return partial(acting.actors.act, self._plant.link, exploration=self._train.exploration)
+        return Acting(acting.actors, self._plant.link, self._train.exploration)
 
     def update(self, slots: range, *, learning: Tensor, progress: float, noise: NoiseSource) -> Parcel:
         """Play a batch of fresh slots and learn from it piece by piece, while each is still in the cache.

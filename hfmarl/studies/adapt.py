@@ -18,9 +18,9 @@ from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import Overrides, PathLike, changed, override_pairs
 from hfmarl.simulation.plant import workers
 from hfmarl.simulation.target import TargetSite
+from hfmarl.studies.adapt_record import RESULT_FILE, adapted_sites
 from hfmarl.worlds.registry import build_scenario
 
-RESULT_FILE = "adaptation.json"
 # The new site, its own noise and how it is scored. Everything else went into the trained policy.
 ADJUSTABLE = (
     "sites.target",
@@ -67,6 +67,8 @@ def adapt(
             )
     else:
         name, estimate, details = _logged(trained.settings, schema, sources, Path(log), site)
+    if out is not None and name in sources:
+        raise UserError(f"The run has a source site named {name!r}, whose factors --out would replace. Rename yours.")
 
     factors = factor_summary(schema, estimate)
     for index, factor in enumerate(schema.factors):
@@ -164,6 +166,6 @@ def _write_copy(trained: Run, out: Run, estimate: Estimate, result: Mapping[str,
     with out.locked():
         _require_free(out, trained)
         policy.save_adapted(trained, out, result["site"], estimate)
-        storage.write_json(out.path / RESULT_FILE, result)
+        storage.write_json(out.path / RESULT_FILE, {**result, "earlier": adapted_sites(trained)})
         for name in (MANIFEST, "summary.json"):
             storage.write_atomically(out.path / name, (trained.path / name).read_bytes())

@@ -25,6 +25,8 @@ from hfmarl.worlds.link import LocalLink
 from hfmarl.worlds.rollout import Record
 
 AGENT_STEPS_PER_PIECE = 65_536
+# With fewer, the estimate is mostly the sources' mean, and no site would show as outside them.
+LEAST_TRANSITIONS = 50
 # Of a quantity's range. Bounds only scale a state, so a little beyond them is data, and far beyond them other units.
 STATE_LEEWAY, ACTION_LEEWAY = 1.0, 0.01
 
@@ -61,6 +63,11 @@ def read_site(path: Path, site: str | None, schema: Schema, layout: Layout, *, c
         absent = [agent for agent in layout.agents if agent not in log.agents]
         raise UserError(
             f"{path} has no step of an agent together with all its neighbours. Add the rows of {listing(absent)}."
+        )
+    if whole < LEAST_TRANSITIONS:
+        raise UserError(
+            f"{path} has too little data: site {log.sites[0]!r} gives {whole} transitions, and at least "
+            f"{LEAST_TRANSITIONS} are needed ({LEAST_TRANSITIONS - whole} more). Log more steps or episodes."
         )
     unnoised = Release(sum(piece.shape[3] for piece in pieces), 1, torch.zeros)
     readings = Readings.released(model, everyone, pieces, unnoised, layout.episode_length)

@@ -16,6 +16,7 @@ from hfmarl.runs.directory import Run
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import PathLike
 from hfmarl.simulation.groundwork import ledger_after
+from hfmarl.studies.adapt_record import adapted_sites, caveats
 
 
 def privacy_status(folder: PathLike) -> dict[str, Any]:
@@ -58,6 +59,8 @@ def _of_run(run: Run) -> dict[str, Any]:
     rounds = int(checkpoint[0]["counters.rounds"]) if checkpoint else settings.train.rounds
     ledger, followers = ledger_after(settings, rounds * settings.federation.interval), settings.scenario.agent_count
     sites = {site: _site(settings, {"simulated": _row(ledger, site, followers, None)}) for site in ledger.accounts}
+    if adapted := adapted_sites(run):
+        sites = {name: site | {"adapted": adapted} for name, site in sites.items()}
     return {"simulated": True, "sites": sites}
 
 
@@ -84,6 +87,10 @@ def _site(settings: Settings, devices: dict[str, dict[str, Any]]) -> dict[str, A
 
 
 def spent_sentence(site: Mapping[str, Any]) -> str:
+    return " ".join([_spent(site), *caveats(site.get("adapted", {}))])
+
+
+def _spent(site: Mapping[str, Any]) -> str:
     if site["epsilon_spent"] is None:
         return "Updates left the site without noise."
     epsilon = wording.in_full(min(wording.rounded_up(site["epsilon_spent"]), site["privacy"]["epsilon"]))
@@ -111,8 +118,11 @@ def statement(status: Mapping[str, Any], site: str | None = None) -> str:
 
 
 def _statement(name: str, site: Mapping[str, Any], *, simulated: bool) -> str:
-    privacy = site["privacy"]
-    source = "a simulation; no real data was used" if simulated else "the ledgers in the devices' bundles"
+    privacy, data = (
+        site["privacy"],
+        " and a log" if None in site.get("adapted", {}).values() else "; no real data was used",
+    )
+    source = f"a simulation{data}" if simulated else "the ledgers in the devices' bundles"
     sections = {
         "Guarantee": [
             wording.privacy_sentence(privacy, deployed=not simulated),

@@ -8,10 +8,11 @@ from helpers import WIRELESS_MASKS, command, make_schema
 from rig import Bench, Federation, Rig, bundle_of, deploy, until
 
 from hfmarl.cli.status_output import print_statuses
-from hfmarl.deployment import head_groundwork
-from hfmarl.deployment.codec import decode
+from hfmarl.deployment import cluster, head_groundwork
+from hfmarl.deployment.codec import decode, encode
 from hfmarl.deployment.head_store import HeadRecord, HeadStore, new_head
-from hfmarl.deployment.protocol import Reply
+from hfmarl.deployment.planning import add_site
+from hfmarl.deployment.protocol import Order, Reply
 from hfmarl.runs import storage
 
 pytestmark = pytest.mark.usefixtures("brisk")
@@ -123,14 +124,15 @@ def test_a_source_surveys_once_after_drift_and_restarts_keep_the_new_factor(tmp_
         assert (given(rig), drift_of(federation.heads[0])["drifts"]) == (factor, 1)
 
 
-def test_drift_is_only_reported_where_exploring_is_ruled_out(tmp_path):
+def test_drift_stays_reported_where_exploring_is_ruled_out(tmp_path):
     with Federation(deployed(tmp_path / "sites", {"adapt.explore": False}, STEERED)) as federation:
         federation.start(0)
         head, rig = federation.heads[0], federation.rigs["device-0-0"]
         until(lambda: drift_of(head)["checks"] >= 2 and head.state.watch.pools.reference)
         rig.driver.rate = 0.9
         checks = until(lambda: (drift := drift_of(head))["moved"] and drift)["checks"]
-        until(lambda: drift_of(head)["checks"] > checks)
+        rig.driver.rate = 0.1
+        until(lambda: drift_of(head)["checks"] > checks + 2)
         assert (drift_of(head)["moved"], drift_of(head)["drifts"]) == (["queue_2"], 1)
         assert given(rig) < 0.1 + NEAR
     assert "refit" not in {kind for *_, kind in uploads(federation)}
@@ -185,7 +187,68 @@ def test_checks_stop_when_a_devices_budget_is_spent(tmp_path):
 def test_a_bundle_from_before_there_were_checks_asks_for_none(tmp_path):
     folder = deploy(tmp_path / "sites", {"adapt.check_every": 512})
     assert bundle_of(folder, "head-0").settings.adapt.check_every == 512
-    stored = storage.read_json(folder / "head-0/bundle.json")
-    stored["settings"]["adapt"] = {"episodes": 20}
-    storage.write_json(folder / "head-0/bundle.json", stored)
-    assert bundle_of(folder, "head-0").settings.adapt.check_every == 0
+    for path in (folder / "head-0/bundle.json", folder / "operator/plan.json"):
+        stored = storage.read_json(path)
+        stored["settings"]["adapt"] = {"episodes": 20}
+        storage.write_json(path, stored)
+    for name in ("head-0", *add_site(folder, 0.4)):
+        assert bundle_of(folder, name).settings.adapt.check_every == 0
+
+
+def test_a_device_that_must_not_explore_refuses_a_refit(tmp_path):
+    rig = Rig(deploy(tmp_path / "site", SETTINGS | {"adapt.explore": False}))
+    with rig.running():
+        rig.give_policy()
+        first = rig.device.plant.next_slot + 100
+        reply = until(lambda: (r := rig.order("refit", first_slot=first)[0]).closed_task and r)
+    assert (reply.upload, rig.device.status()["spent_slots"]) == (None, 0)
+    assert "adapt.explore" in rig.problems()
+
+
+def test_status_says_why_a_check_does_not_end_or_none_can_start(tmp_path, monkeypatch):
+    folder = deployed(tmp_path / "sites")
+    with Federation(folder) as federation:
+        federation.deliver = lambda order: order.task != "check"
+        federation.start(0)
+        until(lambda: federation.heads[0].status()["task"] == "check")
+        monkeypatch.setattr(cluster, "LAST_CALL_SECONDS", 0)
+        assert drift_of(federation.heads[0])["paused"] == "device-0-0 is out of contact."
+    (folder / "head-0/state/watch.safetensors").unlink()
+    with Federation(folder) as federation:
+        federation.start_head(0)
+        assert "watch.safetensors" in drift_of(federation.heads[0])["paused"]
+
+
+def test_a_head_leaves_its_discovery_when_a_neighbour_has_the_schema(tmp_path):
+    folder = deployed(tmp_path / "sites", {"sites.sources": [0.3, 0.7], "federation.deadline": 0.2})
+    HeadStore(bundle_of(folder, "head-0")).save(HeadRecord(), None, {})
+    with Federation(folder) as federation:
+        federation.start_head(0)
+        head, (rig,) = federation.heads[0], federation.make_devices(0)
+        federation.carry(0, rig)
+        until(lambda: head.status()["task"] == "moments")
+        federation.start_head(1)
+        until(lambda: head.state.peers.schema)
+        federation.run_devices(0, [rig], federation)
+        until(lambda: head.status().get("factors"))
+    assert "moments" not in {kind for *_, kind in uploads(federation)}
+
+
+@pytest.mark.parametrize("repeated", ["factors", "mechanisms", "causes"])
+def test_a_device_refuses_a_factor_model_that_repeats_its_work(tmp_path, repeated):
+    rig = Rig(deploy(tmp_path / "site", SETTINGS))
+    honest, model = rig.schema, rig.schema.transition_model
+    factor, part = model.factors[0], model.factors[0].mechanisms[0]
+    masks, parts = WIRELESS_MASKS | {"queue_1": (*WIRELESS_MASKS["queue_1"], "site")}, (part,)
+    if repeated != "factors":
+        same_cause = part.model_copy(update={"causes": (0,) * len(part.causes)})
+        parts = (same_cause,) if repeated == "causes" else (part, part)
+    factors = [factor.model_copy(update={"mechanisms": parts})]
+    factors += [factor.model_copy(update={"name": "queue_1"})] * (repeated == "factors")
+    hostile = model.model_copy(update={"factors": tuple(factors)})
+    order = Order(serial=1, task="wait").model_copy(
+        update={"full_schema": honest.model_copy(update={"masks": masks, "factor_model": hostile})}
+    )
+    assert rig.send(encode(rig.bundle.federation, order))[0].refused
+    order = Order(serial=1, task="wait", full_schema=honest.model_copy(update={"masks": masks}))
+    assert not rig.send(encode(rig.bundle.federation, order))[0].refused

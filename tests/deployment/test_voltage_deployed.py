@@ -4,18 +4,20 @@ import numpy as np
 import pytest
 import torch
 from helpers import quick_voltage
-from rig import SMALL, Federation, Rig, free_ports
+from rig import SMALL, Federation, Rig, free_ports, until
 
-from hfmarl import Driver
+from hfmarl import Driver, simulate
+from hfmarl.causal.factors import Estimate
 from hfmarl.deployment.planning import write_deployment
+from hfmarl.federation.explorers import DOUBT_OF_EXPLORATION
 from hfmarl.runs.settings_file import load_settings
 
 pytestmark = pytest.mark.usefixtures("brisk")
 
 
-def deploy(folder, changes):
+def deploy(folder, changes, **options):
     pace = {key: value for key, value in SMALL.items() if key.startswith("deploy.") or key.endswith("seconds")}
-    write_deployment(load_settings("voltage", quick_voltage(pace | changes)), folder, port=free_ports())
+    write_deployment(load_settings("voltage", quick_voltage(pace | changes)), folder, port=free_ports(), **options)
     return folder
 
 
@@ -60,3 +62,20 @@ def test_voltage_trains_on_devices_and_reaches_the_target(tmp_path, caplog):
         for rig in federation.rigs.values():
             assert rig.device.status()["fallback_steps"] == 0
     assert "counts as zero" not in caplog.text
+
+
+def test_a_check_reads_a_slope_from_its_exploration_noise(tmp_path):
+    changes = {"privacy.epsilon": "off", "train.rounds": 1, "train.episodes": 256, "discovery.factor_episodes": 256}
+    run = simulate("voltage", quick_voltage(changes | {"discovery.episodes": 1024}), out=tmp_path / "run")
+    changes |= {"sites.sources": [{"impedance": 1.5, "solar": 1.0}], "deploy.devices_per_site": 2}
+    with Federation(deploy(tmp_path / "sites", changes, start_from=run.path)) as federation:
+        federation.start(0)
+        state = federation.heads[0].state
+        pools = until(lambda: (pools := state.watch.pools) and pools.reference and pools)
+    slope = [factor.is_level for factor in state.head.schema.transition_model.factors].index(False)
+    assert (pools.reference.sampling / pools.basis.sampling)[:, slope].tolist() == pytest.approx(
+        [DOUBT_OF_EXPLORATION] * 3
+    )
+    checked, random = (Estimate.of_site(readings) for readings in (pools.reference, pools.basis))
+    error = (checked.variance + random.variance).sqrt()[slope]
+    assert abs(checked.mean[slope] - random.mean[slope]) < 5 * error < 1
