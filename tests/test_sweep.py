@@ -68,7 +68,7 @@ def rising(run):
     return 0.29 if run.privacy.epsilon == "off" else 0.3 - 0.15 / max(run.privacy.epsilon, 0.6)
 
 
-def test_each_knob_is_tuned_to_the_peak_on_a_seed_of_its_own(landscape, tmp_path):
+def test_each_knob_is_tuned_to_the_peak_on_seeds_of_its_own(landscape, tmp_path):
     def peaked(run):
         knobs = (run.train.episodes / 1024, run.train.actor_step / 0.1, run.privacy.clip / 2)
         return -sum(math.log(knob) ** 2 for knob in knobs)
@@ -76,8 +76,13 @@ def test_each_knob_is_tuned_to_the_peak_on_a_seed_of_its_own(landscape, tmp_path
     landscape["reward"] = peaked
     point = hfmarl.sweep_privacy("wireless", epsilons=[1], out=tmp_path)["points"][0]
     assert [point[name] for name in ("batch", "rounds", "actor_step", "clip")] == [1024, 100, 0.1, 2]
-    assert {run.seed for run in landscape["runs"] if peaked(run) < 0 and run.privacy.epsilon != "off"} == {3}
+    assert {run.seed for run in landscape["runs"] if peaked(run) < 0 and run.privacy.epsilon != "off"} == {3, 4, 5}
     assert max(run.episodes_per_site for run in landscape["runs"]) == load_settings("wireless").episodes_per_site
+
+
+def test_a_gain_on_only_some_seeds_is_not_taken(landscape, tmp_path):
+    landscape["reward"] = lambda run: run.privacy.clip * (1 if run.seed != 5 else -0.1) * (run.privacy.clip >= 1)
+    assert hfmarl.sweep_privacy("wireless", epsilons=[4], out=tmp_path)["points"][0]["clip"] == 1
 
 
 @pytest.mark.parametrize(("epsilons", "found"), [([1, 2, 4, 8], 3.3), ([8], 3.3), ([0.5, 1], 3.3), ([3], 3)])
@@ -85,7 +90,7 @@ def test_the_smallest_epsilon_is_narrowed_down_and_its_settings_are_written(land
     landscape["reward"] = rising
     result = hfmarl.sweep_privacy("wireless", epsilons=epsilons, min_reward=0.25, out=tmp_path)
     assert result["chosen"]["epsilon"] == load_settings(tmp_path / "settings.toml").privacy.epsilon == found
-    assert not set(result["chosen"]["seeds"]) & {*result["seeds"], 3}
+    assert not set(result["chosen"]["seeds"]) & {*result["seeds"], 3, 4, 5}
 
 
 def test_an_epsilon_that_was_lucky_on_the_tables_seeds_is_passed_over(landscape, tmp_path):

@@ -20,7 +20,7 @@ from hfmarl.simulation.job import Progress
 from hfmarl.simulation.trial import baseline_rewards, target_reward
 from hfmarl.studies.sweep_files import write_sweep
 from hfmarl.studies.trials import Trials, interval, new_folder, open_trials
-from hfmarl.studies.tuning import Tuner, at_epsilon, within_budget
+from hfmarl.studies.tuning import TUNING_SEEDS, Tuner, at_epsilon, within_budget
 from hfmarl.worlds.registry import build_scenario
 
 EPSILONS, SEEDS = (1.0, 2.0, 4.0, 8.0), 3
@@ -134,12 +134,12 @@ class _Search:
 
     def __init__(self, sweep: Sweep, trials: Trials) -> None:
         self._sweep, self._trials, self._points = sweep, trials, dict[float | str, _Point]()
-        self._tuner = Tuner(trials, sweep.settings, sweep.episodes, seed=self.seeds(1)[0])
+        self._tuner = Tuner(trials, sweep.settings, sweep.episodes, self.seeds(1, TUNING_SEEDS))
         self._target = -math.inf if sweep.min_reward is None else sweep.min_reward
 
-    def seeds(self, block: int) -> list[int]:
-        first = self._sweep.settings.seed + block * self._sweep.seeds
-        return [seed % 2**63 for seed in range(first, first + self._sweep.seeds)]
+    def seeds(self, block: int, count: int | None = None) -> list[int]:
+        first = self._sweep.settings.seed + block * max(self._sweep.seeds, TUNING_SEEDS)
+        return [seed % 2**63 for seed in range(first, first + (count or self._sweep.seeds))]
 
     @property
     def private(self) -> list[float]:

@@ -1,6 +1,7 @@
 """Finds the batch, step size and clip norm that suit an ε, at a fixed number of episodes per site."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hfmarl.errors import UserError
@@ -13,6 +14,7 @@ from hfmarl.studies.trials import Trials
 
 KNOBS = ("train.episodes", "train.actor_step", "privacy.clip")
 MAX_DOUBLINGS = 3
+TUNING_SEEDS = 3
 FEWEST_ROUNDS_AT_FIRST = 100
 SMALLEST_BATCH = 32
 # Sampling noise is spread over about this many weights or more, and privacy noise is in each of them.
@@ -26,11 +28,11 @@ class Tuner:
     base: Settings
     episodes: int
     """For each site, discovery included."""
-    seed: int
-    """No result is reported for it."""
+    seeds: Sequence[int]
+    """No result is reported for them."""
 
     def tuned(self, epsilon: float | str) -> Settings:
-        """Each knob in turn is doubled, or else halved, for as long as the reward rises."""
+        """Each knob in turn is doubled, or else halved, for as long as that raises the reward on every seed."""
         best = within_budget(at_epsilon(self.base, epsilon), self.episodes)
         if best.guarantee is None:
             return best
@@ -38,15 +40,14 @@ class Tuner:
         enough = signal_to_noise(best, best.guarantee)["episodes_needed"] or 0
         while best.train.episodes < enough and best.train.rounds >= 2 * FEWEST_ROUNDS_AT_FIRST:
             best = within_budget(changed(best, {"train.episodes": 2 * best.train.episodes}), self.episodes)
-        best_reward = self._reward(best)
         for knob in KNOBS:
             start = best
             for factor in (2, 0.5):
                 for _ in range(MAX_DOUBLINGS):
                     candidate = self._turned(best, knob, factor)
-                    if candidate is None or (reward := self._reward(candidate)) <= best_reward:
+                    if candidate is None or not self._beats(candidate, best):
                         break
-                    best, best_reward = candidate, reward
+                    best = candidate
                 if best is not start:
                     break
         return best
@@ -59,8 +60,12 @@ class Tuner:
         except UserError:
             return None
 
-    def _reward(self, settings: Settings) -> float:
-        (reward,) = self.trials.measure(target_reward, [changed(stand_in(settings), {"seed": self.seed})])
+    def _beats(self, candidate: Settings, best: Settings) -> bool:
+        """One seed's luck is as large as most gains. The first loss ends the test, which keeps it cheap."""
+        return all(self._reward(candidate, seed) > self._reward(best, seed) for seed in self.seeds)
+
+    def _reward(self, settings: Settings, seed: int) -> float:
+        (reward,) = self.trials.measure(target_reward, [changed(stand_in(settings), {"seed": seed})])
         return -math.inf if reward is None else reward
 
 
