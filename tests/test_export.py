@@ -33,12 +33,16 @@ def invented_schema(*, kept=("volts", "load"), factors=("load", "reward"), **cha
     schema = make_schema(wireless(grid=2).layout)
     level = schema.factor_model.factors[0].model_dump()
     bounds = {variable.name: vars(variable) for variable in (*VARIABLES, Variable("reward", -10, 0))}
+
+    def factor(name, effect):
+        return level | bounds[name] | {"mechanisms": [level["mechanisms"][0] | {"effect": effect}]}
+
     fields = {
         "roles": ("north", "south"),
         "variables": VARIABLES,
         "reward": Variable("reward", -10, 0),
         "masks": {"dropped": (), "volts": (), "load": (), "reward": kept},
-        "factor_model": {"factors": [level | bounds[name] for name in factors]},
+        "factor_model": {"factors": [factor(name, effect) for effect, name in enumerate(factors)]},
         "slots": (1, 3),
         "context": 2,
         "actions": 4,
