@@ -1,7 +1,6 @@
 """`simulate`, `resume` and `check`, for Python and for the command alike."""
 
 import itertools
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -9,15 +8,13 @@ from typing import Any
 from hfmarl.causal.masks import require_masks_fit
 from hfmarl.runs.directory import Run
 from hfmarl.runs.settings import Settings
-from hfmarl.runs.settings_file import Overrides, load_settings
+from hfmarl.runs.settings_file import Overrides, PathLike, load_settings
 from hfmarl.simulation.device import on_device
 from hfmarl.simulation.job import Job, Progress
 from hfmarl.simulation.memory import needed_bytes, require_memory
 from hfmarl.simulation.plant import SimulatedPlant, workers
 from hfmarl.worlds.registry import build_scenario
 from hfmarl.worlds.rollout import random_actor
-
-PathLike = str | os.PathLike[str]
 
 
 def simulate(

@@ -21,6 +21,7 @@ from scipy.special import stdtrit
 
 from hfmarl.errors import DivergedError, UserError
 from hfmarl.runs import storage
+from hfmarl.runs.directory import STUDY
 from hfmarl.runs.settings import Settings
 from hfmarl.runs.settings_file import changed
 from hfmarl.section import validate
@@ -32,7 +33,7 @@ from hfmarl.simulation.plant import thread_count
 Measure = Callable[..., Any]
 """A module's own function of some settings, whose result JSON can hold."""
 
-PLAN, RESULTS = "study.json", "trials"
+RESULTS = "trials"
 
 
 def interval(values: Sequence[float]) -> dict[str, float | None]:
@@ -151,9 +152,9 @@ def new_folder(settings: Settings, study: str) -> Path:
 
 def stored_plan(folder: Path) -> dict[str, Any] | None:
     """With its settings as this release would write them."""
-    if not (folder / PLAN).is_file():
+    if not (folder / STUDY).is_file():
         return None
-    plan = storage.read_json(folder / PLAN)
+    plan = storage.read_json(folder / STUDY)
     del plan["format"]
     return plan | {"settings": validate(Settings, plan.get("settings", {})).model_dump()}
 
@@ -166,14 +167,14 @@ def open_trials(folder: Path, plan: dict[str, Any], largest: Settings, progress:
     """
     require_memory(single := changed(largest, {"simulation.threads": 1}))
     if (stored := stored_plan(folder)) is None:
-        leftovers = {storage.LOCK, PLAN + storage.PARTIAL_SUFFIX}
+        leftovers = {storage.LOCK, STUDY + storage.PARTIAL_SUFFIX}
         if folder.exists() and (not folder.is_dir() or {entry.name for entry in folder.iterdir()} - leftovers):
             raise UserError(f"{folder} is not an empty folder. Choose a new one for --out.")
     elif any(stored.get(key) != plan[key] for key in ("study", "settings")):
         raise UserError(f"{folder} holds another study. Choose a new --out, or go on with that one: `hfmarl resume`.")
     fitting = max(1, int(available_bytes() // needed_bytes(single)))
     with storage.exclusively(folder):
-        storage.write_json(folder / PLAN, plan)
+        storage.write_json(folder / STUDY, plan)
         processes = min(thread_count(largest.simulation.threads), fitting)
         pool = loky.ProcessPoolExecutor(processes, initializer=_serve, initargs=(os.getpid(),))
         try:
